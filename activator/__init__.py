@@ -1,0 +1,1 @@
+"""Holds requests until a replica is ready to take them."""

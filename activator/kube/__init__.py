@@ -1,0 +1,1 @@
+"""Replicas that are the pods of Knative revisions."""

@@ -1,0 +1,78 @@
+"""A service as we run it: what is left of a manifest once it is checked and resolved."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from queueproxy.probes.spec import Probe
+
+# In a probe, the port that its replica is given when it starts.
+REPLICA_PORT = 0
+
+_REFERENCE = re.compile(r"\$\$|\$\(([^()]*)\)")
+
+
+@dataclass(frozen=True, slots=True)
+class ContainerSpec:
+    """$(VAR) references are still unexpanded here, because PORT differs for every replica."""
+
+    name: str
+    command: tuple[str, ...]  # The command and its args.
+    working_dir: str
+    # In order. A value from a ConfigMap or Secret has each $ doubled, so expansion restores it.
+    env: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    serving: bool = False
+    startup: Probe | None = None
+    readiness: Probe | None = None
+    liveness: Probe | None = None
+    counts_for_readiness: bool = True
+    starts_after: tuple[str, ...] = ()  # Containers that must first pass their startup probes.
+
+
+@dataclass(frozen=True, slots=True)
+class ScalingSpec:
+    """The autoscaling.knative.dev annotations. Times are in seconds."""
+
+    metric: Literal["concurrency", "rps"] = "concurrency"
+    target: float | None = None
+    target_utilization: float = 0.7
+    window: float = 60
+    panic_window_fraction: float = 0.1
+    panic_threshold: float = 2.0
+    weighted: bool = False
+    min_scale: int = 0
+    max_scale: int | None = None  # None when unset or 0: the runner then picks a safe one.
+    initial_scale: int = 0
+    activation_scale: int = 1
+    scale_down_delay: float = 0
+    retention_period: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class RevisionSpec:
+    """Two revisions are the same exactly when these compare equal."""
+
+    containers: tuple[ContainerSpec, ...]
+    name: str | None = None  # As the template gives it.
+    scaling: ScalingSpec = ScalingSpec()
+    http2: bool = False
+    concurrency: int = 0
+    timeout: float = 300
+    response_start_timeout: float = 0
+    idle_timeout: float = 0
+    progress_deadline: float = 600
+    secrets: frozenset[str] = field(default=frozenset(), repr=False)  # Values never to show.
+
+
+@dataclass(frozen=True, slots=True)
+class ServiceSpec:
+    name: str
+    revision: RevisionSpec
+    namespace: str = "default"
+    tags: tuple[str, ...] = ()  # Traffic tags that point at this revision.
+
+
+def expand(text: str, variables: Mapping[str, str]) -> str:
+    """Expand $(VAR) as Kubernetes does: $$ is a literal $, and an unknown name stays as it is."""
+    return _REFERENCE.sub(lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)

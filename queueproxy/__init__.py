@@ -1,0 +1,3 @@
+"""The sidecar, and everything that it shares with the activator."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,111 @@
+"""The process log: JSON lines in Knative's shape, or plain text on a terminal.
+
+Lines are written by a thread, so a reader that stalls costs log lines and never traffic.
+"""
+
+import atexit
+import json
+import logging
+import os
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+
+MAX_BACKLOG_BYTES = 4 << 20
+
+_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(9), *range(10, 32), *range(127, 160))}
+
+
+class LineWriter:
+    """Writes lines to a descriptor without ever blocking. Lines past the backlog are dropped."""
+
+    def __init__(self, fd: int) -> None:
+        self.dropped = 0
+        self._fd = fd
+        self._lines: deque[bytes] = deque()
+        self._backlog = 0
+        self._changed = threading.Condition()
+        threading.Thread(target=self._write_forever, daemon=True).start()
+        atexit.register(self.flush)
+
+    def write(self, line: str) -> None:
+        data = line.encode(errors="backslashreplace") + b"\n"
+        with self._changed:
+            if self._backlog + len(data) > MAX_BACKLOG_BYTES:
+                self.dropped += 1
+                return
+            self._backlog += len(data)
+            self._lines.append(data)
+            self._changed.notify_all()
+
+    def flush(self, timeout: float = 1.0) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._backlog, timeout)
+
+    def _write_forever(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._lines)
+                batch = b"".join(self._lines)
+                self._lines.clear()
+            with suppress(OSError):  # A closed log leaves nowhere to say so.
+                self._write_all(memoryview(batch))
+            with self._changed:
+                self._backlog -= len(batch)
+                self._changed.notify_all()
+
+    def _write_all(self, data: memoryview) -> None:
+        while data:
+            select.select([], [self._fd], [])  # Whoever shares it may have made it non-blocking.
+            with suppress(BlockingIOError):
+                data = data[os.write(self._fd, data) :]
+
+
+class _JsonFormatter(logging.Formatter):
+    def __init__(self, program: str, fields: Mapping[str, str]) -> None:
+        super().__init__()
+        self._program = program
+        self._fields = fields
+
+    def format(self, record: logging.LogRecord) -> str:
+        second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+        entry = {
+            "severity": record.levelname,
+            "timestamp": f"{second}.{int(record.created % 1 * 1e6):06d}Z",
+            "logger": self._program,
+            "caller": f"{record.filename}:{record.lineno}",
+            "message": record.getMessage(),
+            **self._fields,
+        }
+        if record.exc_info:
+            entry["stacktrace"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        clock = f"{self.formatTime(record, '%H:%M:%S')}.{int(record.msecs):03d}"
+        # Messages quote apps and callers, whose text must not steer the terminal.
+        return f"{clock} {record.levelname.lower():7} {record.message.translate(_ESCAPES)}"
+
+
+class _Handler(logging.Handler):
+    def __init__(self, writer: LineWriter) -> None:
+        super().__init__()
+        self._writer = writer
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._writer.write(self.format(record))
+
+
+def configure(
+    program: str, level: int, style: str = "auto", fields: Mapping[str, str] | None = None
+) -> None:
+    """Log to standard error. `style` is auto, json or text; `fields` go into every JSON line."""
+    as_text = style == "text" or (style == "auto" and os.isatty(2))
+    handler = _Handler(LineWriter(2))
+    handler.setFormatter(_TextFormatter() if as_text else _JsonFormatter(program, fields or {}))
+    logging.basicConfig(level=level, handlers=[handler], force=True)

@@ -1,0 +1,1 @@
+"""Moves HTTP messages between callers and apps, for both programs."""
