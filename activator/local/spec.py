@@ -9,6 +9,8 @@ from queueproxy.probes.spec import Probe
 
 # In a probe, the port that its replica is given when it starts.
 REPLICA_PORT = 0
+# Knative's default is no limit, which one machine cannot afford.
+DEFAULT_MAX_SCALE = 4
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^()]*)\)")
 
@@ -28,6 +30,7 @@ class ContainerSpec:
     liveness: Probe | None = None
     counts_for_readiness: bool = True
     starts_after: tuple[str, ...] = ()  # Containers that must first pass their startup probes.
+    image: str = ""  # Never run, but a new image makes a new revision.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +45,17 @@ class ScalingSpec:
     panic_threshold: float = 2.0
     weighted: bool = False
     min_scale: int = 0
-    max_scale: int | None = None  # None when unset or 0: the runner then picks a safe one.
+    max_scale: int | None = None  # None when unset or 0: see `limit`.
     initial_scale: int = 0
     activation_scale: int = 1
     scale_down_delay: float = 0
     retention_period: float = 0
+
+    @property
+    def limit(self) -> int:
+        """The most replicas that may run at once."""
+        asked_for = (self.min_scale, self.initial_scale, self.activation_scale)
+        return self.max_scale or max(DEFAULT_MAX_SCALE, *asked_for)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +71,8 @@ class RevisionSpec:
     response_start_timeout: float = 0
     idle_timeout: float = 0
     progress_deadline: float = 600
+    # The template's labels and annotations. Changing one is the usual way to ask for a rollout.
+    metadata: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     secrets: frozenset[str] = field(default=frozenset(), repr=False)  # Values never to show.
 
 
