@@ -12,6 +12,9 @@ REPLICA_PORT = 0
 # Knative's default is no limit, which one machine cannot afford.
 DEFAULT_MAX_SCALE = 4
 
+# Set by us: PORT for the serving container, the others for every container.
+INJECTED_VARIABLES = ("PORT", "K_SERVICE", "K_CONFIGURATION", "K_REVISION")
+
 _REFERENCE = re.compile(r"\$\$|\$\(([^()]*)\)")
 
 
@@ -87,3 +90,8 @@ class ServiceSpec:
 def expand(text: str, variables: Mapping[str, str]) -> str:
     """Expand $(VAR) as Kubernetes does: $$ is a literal $, and an unknown name stays as it is."""
     return _REFERENCE.sub(lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
+
+
+def references(text: str) -> list[str]:
+    """The names that `expand` would look up, each as often as it occurs."""
+    return [name for name in _REFERENCE.findall(text) if name]

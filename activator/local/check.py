@@ -1,0 +1,114 @@
+"""`activator check`: lists every fault in the manifests, or explains what serving them will do."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from activator.local.manifest import ManifestError, load
+from activator.local.manifest.report import printable
+from activator.local.manifest.traps import startup_budget
+from activator.local.spec import REPLICA_PORT, ContainerSpec, RevisionSpec, ServiceSpec
+from queueproxy.probes.spec import Probe, TcpSocket
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files",
+        metavar="FILE",
+        nargs="+",
+        type=Path,
+        help="a YAML or JSON manifest, or a folder of them",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        loaded = load(args.files, args.command, to_run=False)
+    except ManifestError as error:
+        print(error, f"{_count(len(error.faults), 'fault')} found.", sep="\n", file=sys.stderr)
+        return 1
+    for service in loaded.services:
+        print(*map(printable, _explain(service)), sep="\n", end="\n\n")
+    for note in loaded.notes:
+        print(f"note: {note}")
+    containers = [c for service in loaded.services for c in service.revision.containers]
+    verdict = f"Valid: {_count(len(loaded.services), 'service')}"
+    if idle := sum(not container.command for container in containers):
+        verdict += f", but serving needs a command for {_count(idle, 'container')}"
+    print(f"{verdict}.")
+    return 0
+
+
+def _explain(service: ServiceSpec) -> Iterator[str]:
+    revision = service.revision
+    hosts = [service.name, *(f"{tag}-{service.name}" for tag in service.tags)]
+    yield f"Service {service.name}, at {', '.join(f'{host}.localhost' for host in hosts)}"
+    yield f"  scaling    {_scaling(revision)}"
+    yield f"  requests   {_requests(revision)}"
+    if budget := startup_budget(revision):
+        yield f"  start      requests are held; the startup budget is {budget:.0f} s"
+    else:
+        deadline = f"the progress deadline of {revision.progress_deadline:.0f} s"
+        yield f"  start      requests are held; with no startup probe, the budget is {deadline}"
+    for container in revision.containers:
+        yield from _container(container)
+
+
+def _scaling(revision: RevisionSpec) -> str:
+    scaling = revision.scaling
+    first = min(max(scaling.min_scale, scaling.initial_scale), scaling.limit)
+    text = f"{scaling.min_scale} to {_count(scaling.limit, 'replica')}, beginning with {first}"
+    if scaling.max_scale is None:
+        text += " (set max-scale to allow more)"
+    if scaling.min_scale == 0:
+        idle = scaling.window + scaling.scale_down_delay + scaling.retention_period
+        text += f"; back to zero after about {idle:.0f} s without requests"
+    return text
+
+
+def _requests(revision: RevisionSpec) -> str:
+    parts = [
+        "HTTP/2 to the app" if revision.http2 else "HTTP/1.1 to the app",
+        f"{revision.concurrency or 'any number'} at a time per replica",
+        f"each ends after {revision.timeout:.0f} s",
+    ]
+    if seconds := revision.response_start_timeout:
+        parts.append(f"or {seconds:.0f} s with no first byte")
+    if seconds := revision.idle_timeout:
+        parts.append(f"or {seconds:.0f} s of silence")
+    return ", ".join(parts)
+
+
+def _container(container: ContainerSpec) -> Iterator[str]:
+    title = f"  container {container.name}"
+    if container.serving:
+        title += ", which takes the requests and must listen on $PORT"
+    elif not container.counts_for_readiness:
+        title += ", which does not count for readiness"
+    yield title
+    if container.command:  # Only the program: its arguments may hold secrets.
+        yield f"    runs       {container.command[0].partition(' ')[0]} in {container.working_dir}"
+    if container.starts_after:
+        yield f"    waits for  {', '.join(container.starts_after)}"
+    if probe := container.startup:
+        total = f"{probe.initial_delay:.0f} + {probe.failure_threshold} x {probe.period:.0f}"
+        text = f"{_action(probe)} must pass within {probe.budget:.0f} s ({total})"
+        yield f"    startup    {text}; no other probe runs until then"
+    if probe := container.readiness:
+        text = _action(probe) + ("" if probe.on_demand else f", every {probe.period:.0f} s")
+        if isinstance(probe.action, TcpSocket) and not container.startup:
+            text += "; an open port counts as ready, even if the app is still loading"
+        yield f"    readiness  {text}"
+    if probe := container.liveness:
+        text = f"{_action(probe)}, every {probe.period:.0f} s"
+        failures = _count(probe.failure_threshold, "failure")
+        yield f"    liveness   {text}; restarted after {failures} in a row"
+
+
+def _action(probe: Probe) -> str:
+    return str(probe.action).replace(f"on port {REPLICA_PORT}", "on $PORT")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

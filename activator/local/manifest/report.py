@@ -1,0 +1,138 @@
+"""Collects what is wrong with manifests, and what is worth knowing, for one report at the end.
+
+A message names places, fields and names. It never quotes a value that could be a secret.
+"""
+
+import difflib
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+MAX_FAULTS = 1000
+
+Key = str | int
+
+
+class ManifestError(Exception):
+    def __init__(self, faults: Sequence[str], notes: Sequence[str] = ()) -> None:
+        super().__init__("\n".join([*(f"note: {note}" for note in notes), *faults]))
+        self.faults = list(faults)
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Node:
+    """A YAML value and the line it stands on; in a mapping, that is its key's line."""
+
+    value: "dict[str, Node] | list[Node] | str | int | float | bool | None"
+    line: int
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A field of one document. An absent field is on the line of its nearest parent."""
+
+    file: Path
+    root: Node | None = None
+    path: tuple[Key, ...] = ()
+    # How the document spells each field that we read under its right name. Shared by its places.
+    _spellings: dict[tuple[Key, ...], str] = field(default_factory=dict, compare=False)
+
+    def at(self, *keys: Key) -> "Place":
+        return Place(self.file, self.root, (*self.path, *keys), self._spellings)
+
+    def line_only(self) -> "Place":
+        return Place(self.file, Node(None, self.line))
+
+    def respell(self, written: str, meant: str) -> None:
+        self._spellings[*self.path, meant] = written
+
+    @property
+    def line(self) -> int:
+        if (node := self.root) is None:
+            return 0
+        for depth, step in enumerate(self.path, 1):
+            key = self._spellings.get(self.path[:depth], step)
+            if isinstance(node.value, dict) and key in node.value:
+                node = node.value[str(key)]
+            elif isinstance(node.value, list) and isinstance(key, int) and key < len(node.value):
+                node = node.value[key]
+            else:
+                break
+        return node.line
+
+    @property
+    def location(self) -> str:
+        return f"{self.file}:{self.line}" if self.root else str(self.file)
+
+    def __str__(self) -> str:
+        name = "".join(f"[{k}]" if isinstance(k, int) else f".{brief(k)}" for k in self.path)
+        return f"{self.location}: {name.removeprefix('.')}" if name else self.location
+
+
+class Report:
+    def __init__(self) -> None:
+        self._faults: dict[str, Place] = {}
+        self._unreadable: set[Place] = set()
+        self._remarks: list[str] = []
+        self._ignored: dict[str, tuple[Place, dict[str, None]]] = {}
+
+    def fault(self, place: Place, problem: str) -> None:
+        """Record a fault, unless it only follows from a field that could not be read."""
+        if self.is_unreadable(place):
+            return
+        if len(self._faults) == MAX_FAULTS:
+            raise ManifestError([*self.faults, f"stopped after {MAX_FAULTS} faults"])
+        self._faults[printable(f"{place}: {problem}")] = place
+
+    def mark_unreadable(self, place: Place) -> None:
+        self._unreadable.add(place)
+
+    def is_unreadable(self, place: Place) -> bool:
+        parents = (place.path[:depth] for depth in range(len(place.path) + 1))
+        return any(Place(place.file, place.root, path) in self._unreadable for path in parents)
+
+    def note(self, place: Place, remark: str) -> None:
+        self._remarks.append(f"{place}: {remark}")
+
+    def ignore(self, place: Place, name: str, reason: str) -> None:
+        """Name a field that we cannot honour. All with the same reason share one note."""
+        self._ignored.setdefault(reason, (place, {}))[1][brief(name)] = None
+
+    @property
+    def has_faults(self) -> bool:
+        return bool(self._faults)
+
+    @property
+    def faults(self) -> list[str]:
+        return sorted(self._faults, key=lambda f: (self._faults[f].file, self._faults[f].line))
+
+    @property
+    def notes(self) -> list[str]:
+        ignored = [
+            f"{first.location}: {reason}: {', '.join(names)}"
+            for reason, (first, names) in self._ignored.items()
+        ]
+        return [printable(note) for note in dict.fromkeys(ignored + self._remarks)]
+
+
+def closest(word: str, choices: Iterable[str], cutoff: float = 0.75) -> str | None:
+    """The choice that `word` is probably a misspelling of."""
+    # Comparing is quadratic in length, and a hint is not worth a long search.
+    spellings = {choice[:80].lower(): choice for choice in itertools.islice(choices, 100)}
+    matches = difflib.get_close_matches(word[:80].lower(), spellings, 1, cutoff)
+    return spellings[matches[0]] if matches else None
+
+
+def hint(word: str, choices: Iterable[str], otherwise: str) -> str:
+    meant = closest(word, choices)
+    return f"did you mean {brief(meant)}?" if meant else otherwise
+
+
+def brief(text: str) -> str:
+    return text if len(text) <= 100 else text[:100] + "..."
+
+
+def printable(text: str) -> str:
+    """Text that cannot start a new line or steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,238 @@
+"""The fields that a manifest may have, and their types.
+
+Every field has a default, so that a document with a broken field can still be checked for the
+rest. What is required, and what values mean, is decided where each field is used.
+"""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
+PortNumber = Annotated[int, Field(ge=0, le=65535)]
+TextMap = dict[str, Annotated[str, BeforeValidator(lambda text: "" if text is None else text)]]
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", strict=True)
+
+    # Kubernetes fields that we accept with any content, and why they have no effect here.
+    unhonoured: ClassVar[dict[str, str]] = {}
+    # Fields that the API server writes, and that ask nothing of us.
+    bookkeeping: ClassVar[frozenset[str]] = frozenset()
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [*map(to_camel, cls.model_fields), *cls.unhonoured, *cls.bookkeeping]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_fields(cls, fields: object) -> object:
+        """Drop what has no effect. As in Kubernetes, null means unset."""
+        if not isinstance(fields, dict):
+            return fields
+        return {
+            name: value
+            for name, value in fields.items()
+            if name not in cls.unhonoured
+            and name not in cls.bookkeeping
+            and (value is not None or name not in cls.names())
+        }
+
+    def __repr_args__(self) -> list[tuple[str, Any]]:
+        return []  # Any field may hold a secret.
+
+
+def _because(reason: str, names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), reason)
+
+
+_NO_CLUSTER = "ignored, as there is no cluster here"
+_NO_ISOLATION = "ignored, as replicas are plain processes of our own user"
+_NO_MOUNTS = "not mounted, so the app sees this machine's own files"
+_NOT_RUN = "not run here, so do their work in the container's command"
+_OWN_GRACE = "ignored, as the grace period is a setting of activator serve"
+
+
+class Metadata(Fields):
+    name: str = ""
+    namespace: str = ""
+    generation: Count = 1
+    labels: TextMap = Field(default_factory=dict)
+    annotations: TextMap = Field(default_factory=dict)
+
+    bookkeeping = frozenset(
+        """creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generateName
+        managedFields ownerReferences resourceVersion selfLink uid""".split()  # noqa: SIM905
+    )
+
+
+class Header(Fields):
+    name: str = ""
+    value: str = ""
+
+
+class TcpSocket(Fields):
+    host: str = ""
+    port: Any = 0  # A number or a name.
+
+
+class HttpGet(TcpSocket):
+    path: str = ""
+    scheme: str = ""
+    http_headers: list[Header] = Field(default_factory=list)
+
+
+class Grpc(Fields):
+    port: PortNumber = 0
+    service: str = ""
+
+
+class Exec(Fields):
+    command: list[str] = Field(default_factory=list)
+
+
+class Probe(Fields):
+    http_get: HttpGet | None = None
+    tcp_socket: TcpSocket | None = None
+    grpc: Grpc | None = None
+    exec: Exec | None = None
+    initial_delay_seconds: Count = 0
+    period_seconds: Count = 0
+    timeout_seconds: Count = 0
+    success_threshold: Count = 0
+    failure_threshold: Count = 0
+
+    unhonoured = _because(_OWN_GRACE, "terminationGracePeriodSeconds")
+
+
+class Reference(Fields):
+    name: str = ""
+    optional: bool = False
+
+
+class KeyReference(Reference):
+    key: str = ""
+
+
+class ValueFrom(Fields):
+    config_map_key_ref: KeyReference | None = None
+    secret_key_ref: KeyReference | None = None
+    field_ref: dict[str, Any] | None = None
+    resource_field_ref: dict[str, Any] | None = None
+
+
+class Variable(Fields):
+    name: str = ""
+    value: str = ""
+    value_from: ValueFrom | None = None
+
+
+class EnvFrom(Fields):
+    prefix: str = ""
+    config_map_ref: Reference | None = None
+    secret_ref: Reference | None = None
+
+
+class Port(Fields):
+    name: str = ""
+    container_port: PortNumber = 0
+    protocol: str = ""
+
+
+class Resources(Fields):
+    limits: dict[str, Any] = Field(default_factory=dict)
+    requests: dict[str, Any] = Field(default_factory=dict)
+
+    unhonoured = _because(_NO_CLUSTER, "claims")
+
+
+class Container(Fields):
+    name: str = ""
+    image: str = ""
+    command: list[str] = Field(default_factory=list)
+    args: list[str] = Field(default_factory=list)
+    working_dir: str = ""
+    env: list[Variable] = Field(default_factory=list)
+    env_from: list[EnvFrom] = Field(default_factory=list)
+    ports: list[Port] = Field(default_factory=list)
+    resources: Resources | None = None
+    startup_probe: Probe | None = None
+    readiness_probe: Probe | None = None
+    liveness_probe: Probe | None = None
+
+    unhonoured = (
+        _because(_NO_CLUSTER, "imagePullPolicy terminationMessagePath terminationMessagePolicy")
+        | _because(_NO_ISOLATION, "securityContext stdin stdinOnce tty")
+        | _because(_NO_MOUNTS, "volumeMounts volumeDevices")
+        | _because(_NOT_RUN, "lifecycle")
+    )
+
+
+class Pod(Fields):
+    containers: list[Container] = Field(default_factory=list)
+    container_concurrency: Annotated[int, Field(ge=0, le=1000)] = 0
+    timeout_seconds: Count = 0
+    response_start_timeout_seconds: Count = 0
+    idle_timeout_seconds: Count = 0
+
+    unhonoured = (
+        _because(
+            _NO_CLUSTER,
+            """affinity automountServiceAccountToken enableServiceLinks imagePullSecrets
+            nodeSelector priorityClassName runtimeClassName schedulerName serviceAccountName
+            tolerations topologySpreadConstraints""",
+        )
+        | _because(
+            _NO_ISOLATION,
+            """dnsConfig dnsPolicy hostAliases hostIPC hostNetwork hostPID securityContext
+            shareProcessNamespace""",
+        )
+        | _because(_NO_MOUNTS, "volumes")
+        | _because(_NOT_RUN, "initContainers")
+        | _because(_OWN_GRACE, "terminationGracePeriodSeconds")
+    )
+
+
+class Template(Fields):
+    metadata: Metadata = Field(default_factory=Metadata)
+    spec: Pod = Field(default_factory=Pod)
+
+
+class Target(Fields):
+    percent: Annotated[int, Field(ge=0, le=100)] | None = None
+    revision_name: str = ""
+    latest_revision: bool | None = None
+    tag: str = ""
+
+
+class Spec(Fields):
+    template: Template = Field(default_factory=Template)
+    traffic: list[Target] = Field(default_factory=list)
+
+
+class Resource(Fields):
+    api_version: str = ""
+    kind: str = ""
+    metadata: Metadata = Field(default_factory=Metadata)
+
+
+class Service(Resource):
+    spec: Spec = Field(default_factory=Spec)
+
+    bookkeeping = frozenset({"status"})
+
+
+class ConfigMap(Resource):
+    data: TextMap = Field(default_factory=dict)
+
+    # Kubernetes puts no binaryData into the environment either.
+    bookkeeping = frozenset({"binaryData", "immutable"})
+
+
+class Secret(Resource):
+    data: TextMap = Field(default_factory=dict)
+    string_data: TextMap = Field(default_factory=dict)
+
+    bookkeeping = frozenset({"immutable", "type"})

@@ -1,0 +1,213 @@
+"""Resolves one Knative Service into the spec that we run.
+
+Faults go to the report and resolving carries on, so the result means something only when the report
+has none.
+"""
+
+import re
+from dataclasses import replace
+
+from activator.local.manifest import schema, traps
+from activator.local.manifest.annotations import TemplateAnnotations, check_keys
+from activator.local.manifest.commands import Commands
+from activator.local.manifest.environment import Environment, Sources
+from activator.local.manifest.probes import DeclaredPort, resolve_probe
+from activator.local.manifest.report import Place, Report, brief
+from activator.local.spec import ContainerSpec, RevisionSpec, ServiceSpec
+from queueproxy.probes.spec import Probe
+
+_LABEL = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_SIDECAR_PORTS = (8008, 8012, 8013, 8022, 9090, 9091)
+
+
+class ServiceResolver:
+    def __init__(
+        self,
+        service: schema.Service,
+        place: Place,
+        sources: Sources,
+        commands: Commands,
+        report: Report,
+    ) -> None:
+        self._service = service
+        self._template = service.spec.template
+        self._namespace = service.metadata.namespace or "default"
+        self._place = place
+        self._template_place = place.at("spec", "template")
+        self._containers_place = self._template_place.at("spec", "containers")
+        self._sources = sources
+        self._commands = commands
+        self._report = report
+        self._secrets: set[str] = set()
+
+    def resolve(self) -> ServiceSpec:
+        metadata, place = self._service.metadata, self._place.at("metadata")
+        self._check_label(metadata.name, place.at("name"))
+        self._check_label(self._namespace, place.at("namespace"), digit_first=True)
+        check_keys(metadata, place, self._report, on_template=False)
+        return ServiceSpec(metadata.name, self._revision(), self._namespace, self._tags())
+
+    def _revision(self) -> RevisionSpec:
+        metadata, pod = self._template.metadata, self._template.spec
+        place = self._template_place.at("metadata")
+        if metadata.name:
+            self._check_label(metadata.name, place.at("name"))
+            if not metadata.name.startswith(prefix := f"{self._service.metadata.name}-"):
+                self._report.fault(place.at("name"), f"must start with {brief(prefix)}")
+        check_keys(metadata, place, self._report, on_template=True)
+        annotations = TemplateAnnotations(
+            metadata.annotations, place.at("annotations"), self._report
+        )
+
+        serving, port = self._serving_port()
+        default = RevisionSpec(containers=())
+        revision = RevisionSpec(
+            containers=self._containers(annotations, serving, port),
+            name=metadata.name or None,
+            scaling=annotations.scaling(pod.container_concurrency),
+            http2=port.name == "h2c",
+            concurrency=pod.container_concurrency,
+            timeout=pod.timeout_seconds or default.timeout,
+            # Unset is off. Knative's 300 s would undercut a longer timeoutSeconds.
+            response_start_timeout=pod.response_start_timeout_seconds,
+            idle_timeout=pod.idle_timeout_seconds,
+            progress_deadline=annotations.progress_deadline() or default.progress_deadline,
+            metadata=(*sorted(metadata.labels.items()), *sorted(metadata.annotations.items())),
+            secrets=frozenset(self._secrets),
+        )
+        if not self._report.has_faults:
+            traps.note_traps(revision, port.number, self._template_place, self._report)
+        return revision
+
+    def _serving_port(self) -> tuple[int, DeclaredPort]:
+        """Which container takes the requests, and the port that it declares."""
+        containers = self._template.spec.containers
+        declared = [
+            (index, port, self._containers_place.at(index, "ports", position))
+            for index, container in enumerate(containers)
+            for position, port in enumerate(container.ports)
+        ]
+        if not declared:
+            lists = (self._containers_place.at(i, "ports") for i in range(len(containers)))
+            if len(containers) > 1 and not any(map(self._report.is_unreadable, lists)):
+                problem = "none declares a port; add ports to the one that takes the requests"
+                self._report.fault(self._containers_place, problem)
+            return 0, DeclaredPort()
+
+        index, port, place = declared[0]
+        for _, _, extra in declared[1:]:
+            self._report.fault(extra, "is a second port; declare only the one that takes requests")
+        if port.name not in ("", "http1", "h2c"):
+            self._report.fault(place.at("name"), "must be http1, or h2c for HTTP/2 and gRPC")
+        if port.protocol not in ("", "TCP"):
+            self._report.fault(place.at("protocol"), "must be TCP")
+        if port.container_port in _SIDECAR_PORTS:
+            remark = "works here, but Knative keeps this port for its sidecar"
+            self._report.note(place.at("containerPort"), remark)
+        default = DeclaredPort()
+        return index, DeclaredPort(port.container_port or default.number, port.name or default.name)
+
+    def _containers(
+        self, annotations: TemplateAnnotations, serving: int, port: DeclaredPort
+    ) -> tuple[ContainerSpec, ...]:
+        if not (names := self._container_names()):
+            problem = "is missing or empty; list at least one container"
+            self._report.fault(self._containers_place, problem)
+            return ()
+        counted = annotations.counted_containers(names, names[serving])
+        dependencies = annotations.dependencies(names)
+        return tuple(
+            replace(
+                self._container(index, name, index == serving, port),
+                counts_for_readiness=name in counted,
+                starts_after=tuple(dependencies.get(name, ())),
+            )
+            for index, name in enumerate(names)
+        )
+
+    def _container_names(self) -> list[str]:
+        containers = self._template.spec.containers
+        taken: set[str] = set()
+        for index, container in enumerate(containers):
+            if name := container.name:
+                place = self._containers_place.at(index, "name")
+                self._check_label(name, place, digit_first=True)
+                if name in taken or name == "queue-proxy":
+                    self._report.fault(place, f"{brief(name)} is taken; choose another name")
+                taken.add(name)
+        if len(containers) == 1:
+            return [containers[0].name or "user-container"]
+        numbered = (f"user-container-{number}" for number in range(len(containers)))
+        spare = (name for name in numbered if name not in taken)
+        return [container.name or next(spare) for container in containers]
+
+    def _container(self, index: int, name: str, serving: bool, port: DeclaredPort) -> ContainerSpec:
+        container, report = self._template.spec.containers[index], self._report
+        place = self._containers_place.at(index)
+        environment = Environment(self._sources, self._namespace, serving, report)
+        environment.read(container, place)
+        self._secrets |= environment.secrets
+        for field, words in (("command", container.command), ("args", container.args)):
+            for position, word in enumerate(words):
+                environment.measure(word, place.at(field, position))
+        if container.resources:
+            for section, amounts in container.resources.model_dump().items():
+                for resource in amounts:
+                    reason = "resources are not enforced or reserved here"
+                    report.ignore(place.at("resources"), f"{section}.{resource}", reason)
+
+        def probe(field: str, fields: schema.Probe | None) -> Probe | None:
+            if fields and fields.exec:
+                for position, word in enumerate(fields.exec.command):
+                    environment.measure(word, place.at(field, "exec", "command", position))
+            return resolve_probe(fields, port, serving, place.at(field), report)
+
+        return ContainerSpec(
+            name=name,
+            command=self._commands.command(container, place),
+            working_dir=self._commands.working_dir(container, place),
+            env=tuple(environment.variables),
+            serving=serving,
+            startup=probe("startupProbe", container.startup_probe),
+            readiness=probe("readinessProbe", container.readiness_probe),
+            liveness=probe("livenessProbe", container.liveness_probe),
+            image=container.image,
+        )
+
+    def _tags(self) -> tuple[str, ...]:
+        """The tags of this revision. Others that traffic names do not exist here."""
+        metadata, targets = self._service.metadata, self._service.spec.traffic
+        place = self._place.at("spec", "traffic")
+        ours = self._template.metadata.name or f"{metadata.name}-{metadata.generation:05}"
+        tags: dict[str, bool] = {}
+        absent: dict[str, None] = {}
+        for index, target in enumerate(targets):
+            here = place.at(index)
+            if target.latest_revision is bool(target.revision_name):
+                self._report.fault(here, "needs either a revisionName or latestRevision: true")
+            is_ours = target.revision_name in ("", ours)
+            if not is_ours:
+                tagged = f" (tag {target.tag})" if target.tag else ""
+                absent[brief(target.revision_name + tagged)] = None
+            if target.tag in tags:
+                self._report.fault(here.at("tag"), "is used twice; choose another")
+            elif target.tag:
+                self._check_label(target.tag, here.at("tag"))
+                tags[target.tag] = is_ours
+
+        total = sum(target.percent or 0 for target in targets)
+        shares = (place.at(index, "percent") for index in range(len(targets)))
+        if targets and total != 100 and not any(map(self._report.is_unreadable, shares)):
+            self._report.fault(place, f"the percentages sum to {total}; make them sum to 100")
+        if absent:
+            remark = f"not available here: {', '.join(absent)}; all traffic goes to {brief(ours)}"
+            self._report.note(place, f"{remark}, the one revision that this manifest defines")
+        return tuple(tag for tag, is_ours in tags.items() if is_ours)
+
+    def _check_label(self, name: str, place: Place, *, digit_first: bool = False) -> None:
+        if not name:
+            self._report.fault(place, "is missing; give a name such as my-app")
+        elif not _LABEL.fullmatch(name) or not (digit_first or name[0].isalpha()):
+            first = "a letter or digit" if digit_first else "a letter"
+            rule = f"up to 63 lower-case letters, digits and inner hyphens, starting with {first}"
+            self._report.fault(place, f"{brief(name)!r} is not a valid name; use {rule}")

@@ -1,0 +1,121 @@
+"""Finds what is valid in a revision, yet will probably not do what its author meant."""
+
+import graphlib
+import os
+import re
+import shutil
+
+from activator.local.manifest.annotations import PROGRESS_DEADLINE
+from activator.local.manifest.report import Place, Report, brief
+from activator.local.spec import REPLICA_PORT, ContainerSpec, RevisionSpec
+from queueproxy.probes.spec import Exec, Probe
+
+
+def startup_budget(revision: RevisionSpec) -> float:
+    """The time that startup probes allow, along the longest chain of containers; 0 with none."""
+    containers = {container.name: container for container in revision.containers}
+    graph = {name: container.starts_after for name, container in containers.items()}
+    started_by: dict[str, float] = {}
+    for name in graphlib.TopologicalSorter(graph).static_order():
+        probe = containers[name].startup
+        waited = max((started_by[other] for other in graph[name]), default=0)
+        started_by[name] = waited + (probe.budget if probe else 0)
+    return max(started_by.values())
+
+
+def note_traps(revision: RevisionSpec, port: int, template: Place, report: Report) -> None:
+    _note_short_timeouts(revision, template, report)
+    for index, container in enumerate(revision.containers):
+        place = template.at("spec", "containers", index)
+        _note_early_liveness(container, place, report)
+        _note_absent_program(container, place, report)
+        _note_declared_port(container, port, place, report)
+        if revision.scaling.limit > 1:
+            _note_shared_ports(container, place, report)
+
+
+def _note_short_timeouts(revision: RevisionSpec, template: Place, report: Report) -> None:
+    budget, pod = startup_budget(revision), template.at("spec")
+    gives_up = "a request that waits for a slow start gets 504"
+    for place, seconds, outcome in (
+        (pod.at("timeoutSeconds"), revision.timeout, gives_up),
+        (pod.at("responseStartTimeoutSeconds"), revision.response_start_timeout, gives_up),
+        (
+            template.at("metadata", "annotations", PROGRESS_DEADLINE),
+            revision.progress_deadline,
+            "a slow start is given up early",
+        ),
+    ):
+        if 0 < seconds < budget:
+            shorter = f"{seconds:.0f} s is shorter than the startup budget of {budget:.0f} s"
+            report.note(place, f"{shorter}, so {outcome}; raise it")
+    for field, seconds in (
+        ("responseStartTimeoutSeconds", revision.response_start_timeout),
+        ("idleTimeoutSeconds", revision.idle_timeout),
+    ):
+        if seconds > revision.timeout:
+            remark = f"never applies, as timeoutSeconds ends a request at {revision.timeout:.0f} s"
+            report.note(pod.at(field), f"{remark}; raise that too")
+
+
+def _note_early_liveness(container: ContainerSpec, place: Place, report: Report) -> None:
+    if (liveness := container.liveness) and not container.startup:
+        # The first check is at the initial delay, so the last is one period short of the budget.
+        seconds = liveness.budget - liveness.period
+        remark = f"kills {container.name} over and over if it needs more than about {seconds:.0f} s"
+        report.note(place.at("livenessProbe"), f"{remark} to start; add a startupProbe")
+
+
+def _note_absent_program(container: ContainerSpec, place: Place, report: Report) -> None:
+    if not container.command or "$" in (program := container.command[0]):
+        return
+    path = dict(container.env).get("PATH")
+    target = os.path.join(container.working_dir, program) if "/" in program else program
+    if "$" in (path or "") or shutil.which(target, path=path):
+        return
+    if " " in program:  # Not shown: the rest of it is arguments, which may be secret.
+        remark = "its first entry has spaces; make each word an entry, as in [python, app.py]"
+    else:
+        remark = f"{brief(program)} is not a program on this machine, so every start will fail"
+    report.note(place.at("command"), remark)
+
+
+def _note_declared_port(container: ContainerSpec, port: int, place: Place, report: Report) -> None:
+    """Each replica gets a free port, so whatever spells out the declared one will miss it."""
+    local_address = rf"(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1?\]):{port}(?![0-9])"
+    own_port = rf"|(?:^|=|port |-p ):?{port}(?![0-9A-Za-z.])" if container.serving else ""
+    spelt_out = re.compile(local_address + own_port)
+    fields = {"command": container.command}
+    fields["env"] = tuple(
+        value
+        for name, value in container.env
+        # Not another server's port, such as DB_PORT.
+        if re.search(local_address, value) or re.fullmatch("(APP|HTTP|SERVER|LISTEN)_PORT", name)
+    )
+    for field, probe in _probes(container).items():
+        if isinstance(probe.action, Exec):
+            fields[field] = probe.action.command
+    for field, words in fields.items():
+        if any(map(spelt_out.search, words)):
+            fix = "write $(PORT)" if container.serving else "only the serving container is told it"
+            remark = f"spells out port {port}, but each replica gets a port of its own; {fix}"
+            report.note(place.at(field), remark)
+    if any(re.fullmatch(r"[-\w.:=]*\$(PORT|\{PORT\})", word) for word in container.command):
+        report.note(place.at("command"), "only a shell expands $PORT; write $(PORT)")
+
+
+def _note_shared_ports(container: ContainerSpec, place: Place, report: Report) -> None:
+    for field, probe in _probes(container).items():
+        if not isinstance(probe.action, Exec) and probe.action.port != REPLICA_PORT:
+            remark = f"all replicas share this machine's port {probe.action.port}"
+            report.note(place.at(field), f'{remark}; set max-scale to "1"')
+            return
+
+
+def _probes(container: ContainerSpec) -> dict[str, Probe]:
+    probes = {
+        "startupProbe": container.startup,
+        "readinessProbe": container.readiness,
+        "livenessProbe": container.liveness,
+    }
+    return {field: probe for field, probe in probes.items() if probe}
