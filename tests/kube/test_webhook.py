@@ -1,0 +1,314 @@
+import asyncio
+import base64
+import copy
+import json
+import socket
+import ssl
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer, TestClient, TestServer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from activator.kube import webhook
+from activator.kube.api import Access, Api, ApiError
+from activator.kube.webhook_certificate import CONFIGURATION, reconcile
+from activator.kube.webhook_mutation import KnativePod
+
+SECRET = "/api/v1/namespaces/system/secrets/queueproxy-webhook"
+REVISION = "/apis/serving.knative.dev/v1/namespaces/shop/revisions/cart-00001"
+HOST = "queueproxy-webhook.system.svc"
+HTTP = {"httpGet": {"path": "/started", "port": 8080}, "periodSeconds": 10}
+EXEC = {"exec": {"command": ["test", "-e", "/started"]}}
+
+
+def tcp(port):
+    return {"tcpSocket": {"port": port}}
+
+
+def container(name, **fields):
+    return {"name": name, "env": [{"name": "K_REVISION", "value": "cart-00001"}], **fields}
+
+
+def app(**fields):
+    return container("app", ports=[{"name": "user-port", "containerPort": 8080}], **fields)
+
+
+def pod(*containers, annotations=None, readiness=None):
+    env = [{"name": "SERVING_READINESS_PROBE", "value": json.dumps(readiness or tcp(8080))}]
+    labels = {"serving.knative.dev/revision": "cart-00001"}
+    return {
+        "metadata": {"labels": labels, "annotations": annotations},
+        "spec": {"containers": [*containers, {"name": "queue-proxy", "env": env}]},
+    }
+
+
+def patched(document, patch):
+    document = copy.deepcopy(document)
+    for step in patch:
+        *parents, last = (int(key) if key.isdigit() else key for key in step["path"].split("/")[1:])
+        target = document
+        for key in parents:
+            target = target[key]
+        if step["op"] == "add":
+            assert last == "-"
+            target.append(step["value"])
+        elif step["op"] == "remove":
+            del target[last]
+        else:
+            assert target[last]
+            target[last] = step["value"]
+    return document
+
+
+def sidecar_variable(pod, name):
+    (value,) = [v["value"] for v in pod["spec"]["containers"][-1]["env"] if v["name"] == name]
+    return value
+
+
+def startup_probes(pod):
+    return json.loads(sidecar_variable(pod, "SERVING_STARTUP_PROBE"))
+
+
+def readiness_probes(pod):
+    return json.loads(sidecar_variable(pod, "SERVING_READINESS_PROBE"))
+
+
+@pytest.fixture
+def objects():
+    """What the API server holds, by path."""
+    return {
+        SECRET: {"metadata": {"resourceVersion": 1}},
+        CONFIGURATION: {"metadata": {"resourceVersion": 1}, "webhooks": [{"clientConfig": {}}]},
+    }
+
+
+@pytest.fixture
+async def api(objects):
+    async def handle(request):
+        sent = await request.json() if request.method == "PUT" else None
+        if request.path not in objects:
+            return web.json_response({"message": "not found"}, status=404)
+        if sent:
+            if sent["metadata"] != objects[request.path]["metadata"]:
+                return web.json_response({"message": "conflict"}, status=409)
+            sent["metadata"]["resourceVersion"] += 1
+            objects[request.path] = sent
+        return web.json_response(objects[request.path])
+
+    async with RawTestServer(handle) as server, Api(Access(str(server.make_url("")))) as api:
+        yield api
+
+
+@pytest.fixture
+async def client(api):
+    async with TestClient(TestServer(webhook.application(api))) as client:
+        yield client
+
+
+async def review(client, pod):
+    request = {"uid": "7", "namespace": "shop", "object": pod}
+    answer = await (await client.post("/mutate", json={"request": request})).json()
+    assert (answer["kind"], answer["response"]["uid"]) == ("AdmissionReview", "7")
+    return answer["response"]
+
+
+async def admit(client, pod):
+    response = await review(client, pod)
+    assert response["allowed"]
+    return patched(pod, json.loads(base64.b64decode(response.get("patch", "W10="))))
+
+
+async def test_every_startup_probe_reaches_the_sidecar_with_its_containers_name(client):
+    before = pod(container("db", startupProbe=EXEC), app(startupProbe=HTTP), container("plain"))
+    after = await admit(client, before)
+    assert startup_probes(after) == [{**EXEC, "container": "db"}, {**HTTP, "container": "app"}]
+    assert after["spec"]["containers"][:-1] == before["spec"]["containers"][:-1]
+
+
+@pytest.mark.parametrize("kind", ["httpGet", "tcpSocket"])
+async def test_a_named_port_becomes_a_number_for_the_sidecar_and_the_kubelet(client, kind):
+    after = await admit(client, pod(app(startupProbe={kind: {"port": "http1"}})))
+    assert startup_probes(after) == [{kind: {"port": 8080}, "container": "app"}]
+    assert after["spec"]["containers"][0]["startupProbe"] == {kind: {"port": 8080}}
+
+
+async def test_a_port_name_that_means_nothing_is_not_guessed_at(client):
+    before = pod(app(startupProbe=HTTP), container("db", startupProbe=tcp("sql")))
+    assert [p["container"] for p in startup_probes(await admit(client, before))] == ["app"]
+
+
+async def test_the_probe_of_an_injected_container_is_not_copied(client):
+    before = pod(app(startupProbe=EXEC), {"name": "mesh", "startupProbe": tcp(15021)})
+    assert [p["container"] for p in startup_probes(await admit(client, before))] == ["app"]
+
+
+async def test_admitting_twice_changes_nothing_more(client):
+    once = await admit(client, pod(app(startupProbe=tcp("http1"))))
+    assert await admit(client, once) == once
+
+
+@settings(derandomize=True, max_examples=50, deadline=None, database=None)
+@given(st.lists(st.sampled_from(["$", "$(HOME)", "\\", '"', "é", "u0024"])).map("".join))
+def test_a_probes_text_is_out_of_reach_of_the_kubelets_expansion(text):
+    probe = {"httpGet": {"port": 8080, "httpHeaders": [{"name": "Key", "value": text}]}}
+    before = pod(app(startupProbe=probe))
+    incoming = KnativePod(before)
+    incoming.share_startup_probes()
+    after = patched(before, incoming.patch)
+    assert "$" not in sidecar_variable(after, "SERVING_STARTUP_PROBE")
+    assert startup_probes(after) == [{**probe, "container": "app"}]
+
+
+@pytest.mark.parametrize(
+    "untouched",
+    [
+        pod(app()),
+        {"metadata": {}, "spec": {"containers": [app(startupProbe=HTTP)]}},
+        {**pod(), "spec": {"containers": [app(startupProbe=HTTP)]}},
+    ],
+    ids=["no startup probe", "no revision", "no sidecar"],
+)
+async def test_other_pods_pass_unchanged(client, untouched):
+    assert await review(client, untouched) == {"uid": "7", "allowed": True}
+
+
+def four_containers(objects, annotations):
+    """As the controller makes them: only exec readiness probes are left on the containers."""
+    in_revision = [
+        container("logs", readinessProbe=tcp(1)),
+        container("agent", readinessProbe=EXEC),
+        app(readinessProbe=tcp(8080)),
+        container("db", readinessProbe=tcp(2)),
+    ]
+    objects[REVISION] = {"spec": {"containers": in_revision}}
+    return pod(
+        container("logs", startupProbe=tcp(1)),
+        container("agent", readinessProbe=EXEC),
+        app(),
+        container("db"),
+        annotations=annotations,
+        readiness=[tcp(8080), tcp(1), tcp(2)],
+    )
+
+
+@pytest.mark.parametrize(
+    "annotations",
+    [
+        {"queueproxy/skip-for-readiness": "logs, agent"},
+        {"queueproxy/readiness-strategy": "selected", "queueproxy/allow-for-readiness": "db"},
+    ],
+)
+async def test_uncounted_containers_lose_readiness_but_not_startup(client, objects, annotations):
+    after = await admit(client, four_containers(objects, annotations))
+    assert readiness_probes(after) == [tcp(8080), tcp(2)]
+    assert "readinessProbe" not in after["spec"]["containers"][1]
+    assert [probe["container"] for probe in startup_probes(after)] == ["logs"]
+
+
+async def test_a_counted_container_keeps_its_exec_readiness_probe(client, objects):
+    after = await admit(client, four_containers(objects, {"queueproxy/skip-for-readiness": "db"}))
+    assert readiness_probes(after) == [tcp(8080), tcp(1)]
+    assert after["spec"]["containers"][1]["readinessProbe"] == EXEC
+
+
+@pytest.mark.parametrize("trouble", ["unreadable", "different"])
+async def test_every_probe_stays_unless_the_revision_says_whose_it_is(client, objects, trouble):
+    before = four_containers(objects, {"queueproxy/skip-for-readiness": "logs"})
+    if trouble == "unreadable":
+        del objects[REVISION]
+    else:
+        objects[REVISION]["spec"]["containers"].pop()
+    after = await admit(client, before)
+    assert readiness_probes(after) == readiness_probes(before)
+    assert len(startup_probes(after)) == 1
+
+
+async def test_an_unknown_container_name_refuses_the_pod_and_says_why(client):
+    annotations = {"queueproxy/skip-for-readiness": "log"}
+    response = await review(client, pod(app(), container("logs"), annotations=annotations))
+    assert not response["allowed"]
+    assert "no container is named 'log'; choose from app, logs" in response["status"]["message"]
+
+
+@pytest.mark.parametrize("body", [b"", b"\xff", b"[]", b'{"request": {"uid": "7", "object": 1}}'])
+async def test_what_is_no_review_gets_400(client, body):
+    assert (await client.post("/mutate", data=body)).status == 400
+
+
+def published(objects):
+    return base64.b64decode(objects[CONFIGURATION]["webhooks"][0]["clientConfig"]["caBundle"])
+
+
+async def is_trusted(port, bundle):
+    trust = ssl.create_default_context(cadata=bundle.decode())
+    try:
+        _, writer = await asyncio.open_connection(
+            "127.0.0.1", port, ssl=trust, server_hostname=HOST
+        )
+    except ssl.SSLCertVerificationError:
+        return False
+    writer.transport.abort()
+    return True
+
+
+async def test_replicas_that_start_together_agree_on_one_certificate(api, objects):
+    async def replica():
+        while True:
+            with suppress(ApiError):
+                return await reconcile(api, "system", datetime.now(UTC))
+
+    (identity,) = set(await asyncio.gather(replica(), replica(), replica()))
+    assert published(objects) == identity.certificate
+    assert [o["metadata"]["resourceVersion"] for o in objects.values()] == [2, 2]
+
+
+async def test_an_old_certificate_is_renewed_and_both_are_trusted(api, objects):
+    now = datetime.now(UTC)
+    old = await reconcile(api, "system", now - timedelta(days=300))
+    assert await reconcile(api, "system", now - timedelta(days=100)) == old
+    new = await reconcile(api, "system", now)
+    assert new.certificate != old.certificate
+    for identity in (old, new):
+        server = await asyncio.start_server(
+            lambda _, writer: writer.close(), "127.0.0.1", ssl=identity.server_context()
+        )
+        async with server:
+            assert await is_trusted(server.sockets[0].getsockname()[1], published(objects))
+
+
+@pytest.mark.parametrize("damaged", ["tls.crt", "tls.key", "ca.crt"])
+async def test_a_damaged_secret_is_replaced(api, objects, damaged):
+    old = await reconcile(api, "system", datetime.now(UTC))
+    objects[SECRET]["data"][damaged] = base64.b64encode(b"rubbish").decode()
+    new = await reconcile(api, "system", datetime.now(UTC))
+    assert published(objects) == new.certificate != old.certificate
+
+
+async def test_the_server_waits_for_its_secret_and_follows_it(api, objects, monkeypatch, caplog):
+    async def trusted_with_other_than(previous):
+        while True:
+            await asyncio.sleep(0.01)
+            with suppress(KeyError, ConnectionError):
+                bundle = published(objects)
+                if bundle != previous and await is_trusted(port, bundle):
+                    return bundle
+
+    monkeypatch.setattr(webhook, "CHECK_PERIOD", 0.01)
+    monkeypatch.setattr(webhook, "RETRY_PERIOD", 0.01)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    secret = objects.pop(SECRET)
+    async with asyncio.TaskGroup() as tasks:
+        serving = tasks.create_task(webhook.serve(api, "system", "127.0.0.1", port))
+        while "404 not found" not in caplog.text:
+            await asyncio.sleep(0.01)
+        objects[SECRET] = secret
+        first = await trusted_with_other_than(None)
+        del objects[SECRET]["data"]
+        await trusted_with_other_than(first)
+        assert not await is_trusted(port, first)
+        serving.cancel()
