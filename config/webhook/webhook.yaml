@@ -1,0 +1,92 @@
+# The webhook fills in this Secret's data and the caBundle below.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: queueproxy-webhook
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: queueproxy-webhook
+webhooks:
+  - name: probes.queueproxy.internal
+    admissionReviewVersions: [v1]
+    clientConfig:
+      service: {name: queueproxy-webhook, namespace: knative-serving, path: /mutate}
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    objectSelector:
+      matchExpressions:
+        - {key: serving.knative.dev/revisionUID, operator: Exists}
+    # A pod that misses the webhook starts as it would on stock Knative.
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    sideEffects: None
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: queueproxy-webhook
+spec:
+  selector:
+    app: queueproxy-webhook
+  ports:
+    - {name: https, port: 443, targetPort: https}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: queueproxy-webhook
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app: queueproxy-webhook
+  template:
+    metadata:
+      labels:
+        app: queueproxy-webhook
+    spec:
+      serviceAccountName: queueproxy-webhook
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app: queueproxy-webhook
+      containers:
+        - name: webhook
+          image: queueproxy-activator
+          args: [webhook]
+          env:
+            - name: SYSTEM_NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+          ports:
+            - {name: https, containerPort: 8443}
+          resources:
+            requests: {cpu: 20m, memory: 64Mi}
+            limits: {memory: 200Mi}
+          startupProbe:
+            httpGet: {scheme: HTTPS, path: /healthz, port: https}
+            periodSeconds: 1
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {scheme: HTTPS, path: /healthz, port: https}
+            timeoutSeconds: 5
+          lifecycle:
+            # Keep answering until the Service has stopped sending pods here.
+            preStop:
+              sleep: {seconds: 5}
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
