@@ -1,6 +1,5 @@
 """What a Service's labels and annotations ask for, checked by Knative's rules."""
 
-import contextlib
 import graphlib
 import math
 import re
@@ -88,7 +87,7 @@ def _meant_key(domain: str, name: str) -> str | None:
     # The two halves apart: a long domain in common would make any two names look alike.
     keys = {key.partition("/")[2]: key for key in _SPELLINGS}
     meant = keys.get(closest(name, keys, cutoff=0.8) or "")
-    return meant if meant and closest(domain, [meant.partition("/")[0]], cutoff=0.6) else None
+    return meant if meant and closest(domain, [meant.partition("/")[0]], cutoff=0.75) else None
 
 
 class TemplateAnnotations:
@@ -109,6 +108,7 @@ class TemplateAnnotations:
         utilization = self._number("target-utilization-percentage", 1, 100)
         panic_window = self._number("panic-window-percentage", 1, 100)
         panic_threshold = self._number("panic-threshold-percentage", 110, 1000)
+        retention = self._duration("scale-to-zero-pod-retention-period", 0, _HOUR, whole=False)
         scaling = ScalingSpec(
             metric="rps" if metric == "rps" else "concurrency",
             target=target,
@@ -122,7 +122,7 @@ class TemplateAnnotations:
             initial_scale=self._count("initial-scale"),
             activation_scale=self._count("activation-scale", least=2) or default.activation_scale,
             scale_down_delay=self._duration("scale-down-delay", 0, _HOUR),
-            retention_period=self._duration("scale-to-zero-pod-retention-period", 0, _HOUR, False),
+            retention_period=retention,
         )
         self._check_bounds(scaling)
         self._check_burst_capacity()
@@ -175,10 +175,9 @@ class TemplateAnnotations:
 
     def _check_bounds(self, scaling: ScalingSpec) -> None:
         if scaling.max_scale is None:
-            with contextlib.suppress(ValueError):
-                if int(self._text("max-scale") or "") == 0:
-                    fix = "give a number to allow more"
-                    self._note("max-scale", f"0 means {scaling.limit} on one machine; {fix}")
+            if self._text("max-scale") == "0":
+                fix = "give a number to allow more"
+                self._note("max-scale", f"0 means {scaling.limit} on one machine; {fix}")
         elif scaling.min_scale > scaling.max_scale:
             self._fault("max-scale", f"must be at least min-scale, {scaling.min_scale}")
         elif scaling.activation_scale > scaling.max_scale:
@@ -220,7 +219,7 @@ class TemplateAnnotations:
         self._fault(name, f"must be a plain number {bounds}, not {brief(text)!r}")
         return 0
 
-    def _duration(self, name: str, least: float, most: float, whole: bool = True) -> float:
+    def _duration(self, name: str, least: float, most: float, *, whole: bool = True) -> float:
         if (text := self._text(name)) is None:
             return 0
         if not _DURATION.fullmatch(text):

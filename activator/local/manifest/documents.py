@@ -4,6 +4,7 @@ The trees are built from the parser's events, so that a file past a limit is ref
 gets there. An alias shares its anchor's tree, but counts as if it were written out in full.
 """
 
+import codecs
 import json
 import re
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from activator.local.manifest.report import Node, Place, Report, brief
+from activator.local.manifest.report import Node, Place, Report, field_name
 
 SIZE_VARIABLE = "QUEUEPROXY_MAX_MANIFEST_BYTES"
 DEFAULT_MAX_BYTES = 8 * 1024 * 1024
@@ -26,8 +27,15 @@ _SYNTAX_FIXES = {
     "tab character": "indent with spaces",
     "cannot start any token": "indent with spaces, and quote a value that starts with @, ` or %",
     "unknown escape": "put a value with backslashes in single quotes",
+    "nesting depth": f"nest no more than {MAX_DEPTH} levels deep",
     "end of stream": "close the quote",
     "document start": "put a line of --- between documents",
+}
+# What comes along when a manifest is copied from a web page or a chat.
+_PASTED = {
+    re.compile(rb"(^ *|[:-])\xc2\xa0"): "replace the no-break spaces (U+00A0) with plain ones",
+    re.compile(rb"^```"): "remove the Markdown fence (```)",
+    re.compile(rb"^\s*//"): "a comment starts with #, not //",
 }
 
 
@@ -56,7 +64,7 @@ def read_documents(file: Path, max_bytes: int, report: Report) -> list[Node] | N
     if len(content) > max_bytes:
         report.fault(Place(file), f"is over {max_bytes} bytes; split it, or raise {SIZE_VARIABLE}")
         return None
-    if content.lstrip().startswith((b"{", b"[")):
+    if content.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"[")):
         content = _SURROGATE_PAIR.sub(_join_surrogates, content)
 
     try:
@@ -64,7 +72,7 @@ def read_documents(file: Path, max_bytes: int, report: Report) -> list[Node] | N
     except _Refused as refusal:
         line, problem = refusal.line, refusal.problem
     except yaml.MarkedYAMLError as error:
-        line, problem = _syntax_fault(error)
+        line, problem = _syntax_fault(error, content)
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
         problem = f"is not plain text ({error.reason}); save the file as UTF-8"
@@ -85,12 +93,17 @@ def _join_surrogates(match: re.Match[bytes]) -> bytes:
     return str(json.loads(b'"%b"' % match[1])).encode() if match[1] else match[0]
 
 
-def _syntax_fault(error: yaml.MarkedYAMLError) -> tuple[int, str]:
+def _syntax_fault(error: yaml.MarkedYAMLError, content: bytes) -> tuple[int, str]:
     # Not str(error), which may quote the file.
     problem = error.problem or ""
     fixes = (fix for symptom, fix in _SYNTAX_FIXES.items() if symptom in problem)
     fix = next(fixes, "check the indentation, and quote a value that holds ': ' or brackets")
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    # The parser often stumbles one line after the cause.
+    for number, text in enumerate(content.splitlines()[:line][-2:], max(line - 1, 1)):
+        for leftover, remedy in _PASTED.items():
+            if leftover.search(text):
+                return number, f"is not valid YAML: {remedy}"
     if error.context_mark and (start := error.context_mark.line + 1) != line:
         problem += f" {error.context} from line {start}"
     return line, f"is not valid YAML: {problem}; {fix}"
@@ -160,12 +173,12 @@ class _Builder:
         # As for kubectl, a date or a time of day is text.
         if tag.removeprefix(_TAG) not in ("null", "bool", "int", "float") or ":" in event.value:
             return event.value
+        construct = self._loader.yaml_constructors[tag]
         try:
-            return self._loader.yaml_constructors[tag](
-                self._loader, yaml.ScalarNode(tag, event.value)
-            )
+            value = construct(self._loader, yaml.ScalarNode(tag, event.value))
         except (ValueError, LookupError):
             return event.value  # Such as 0x_, which only looks like a number.
+        return int(value) if isinstance(value, float) and value.is_integer() else value
 
     def _items(self, depth: int) -> list[Node]:
         items = []
@@ -192,7 +205,7 @@ class _Builder:
                         merged.setdefault(name, child)
             elif key in own:
                 fix = "put a line of --- between documents" if depth == 2 else "keep one"
-                problem = f"{brief(key)} is already set on line {own[key].line}; {fix}"
+                problem = f"{field_name(key)} is already set on line {own[key].line}; {fix}"
                 self._report.fault(Place(self._file, Node(None, line)), problem)
             else:
                 own[key] = Node(node.value, line)

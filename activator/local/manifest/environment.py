@@ -70,9 +70,9 @@ class Sources:
         for key, value in entries.items():
             if _KEY.fullmatch(key):
                 yield key, value
-            else:  # The key is not shown: with a space missing, it holds the value too.
+            else:
                 problem = "a key may hold only letters, digits and -._; write each as 'key: value'"
-                self._report.fault(place.at(key).line_only(), problem)
+                self._report.fault(place.at(key), problem)
 
     def _decode(self, text: str, place: Place) -> str:
         try:
@@ -116,10 +116,10 @@ class Environment:
         if "\0" in text:
             self._report.fault(place, "holds a NUL byte, which no process can be given")
         if length >= MAX_WORD:
-            self._report.fault(place, f"comes to over {MAX_WORD} bytes; pass it in a file")
+            self._report.fault(place, f"comes to over {MAX_WORD} characters; pass it in a file")
             return 0
         if self._total <= MAX_TOTAL < self._total + length:
-            problem = f"brings variables and arguments to over {MAX_TOTAL} bytes; use a file"
+            problem = f"brings variables and arguments to over {MAX_TOTAL} characters; use a file"
             self._report.fault(place, problem)
         self._total += length
         return length
@@ -181,7 +181,7 @@ class Environment:
     def _set_verbatim(self, name: str, value: str, kind: str, place: Place) -> None:
         self._admit(name, len(name), place)
         self._lengths[name] = self._admit(value, len(value), place)
-        if self._lengths[name] == len(value) and self._total <= MAX_TOTAL:
+        if not self._report.has_faults:  # Past a limit, copying would cost without bound.
             self.variables.append((name, value.replace("$", "$$")))
         if kind == "Secret" and value:
             self.secrets.add(value)

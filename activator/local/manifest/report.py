@@ -5,6 +5,7 @@ A message names places, fields and names. It never quotes a value that could be 
 
 import difflib
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,9 +42,6 @@ class Place:
     def at(self, *keys: Key) -> "Place":
         return Place(self.file, self.root, (*self.path, *keys), self._spellings)
 
-    def line_only(self) -> "Place":
-        return Place(self.file, Node(None, self.line))
-
     def respell(self, written: str, meant: str) -> None:
         self._spellings[*self.path, meant] = written
 
@@ -66,7 +64,7 @@ class Place:
         return f"{self.file}:{self.line}" if self.root else str(self.file)
 
     def __str__(self) -> str:
-        name = "".join(f"[{k}]" if isinstance(k, int) else f".{brief(k)}" for k in self.path)
+        name = "".join(f"[{k}]" if isinstance(k, int) else f".{field_name(k)}" for k in self.path)
         return f"{self.location}: {name.removeprefix('.')}" if name else self.location
 
 
@@ -74,7 +72,7 @@ class Report:
     def __init__(self) -> None:
         self._faults: dict[str, Place] = {}
         self._unreadable: set[Place] = set()
-        self._remarks: list[str] = []
+        self._remarks: dict[str, Place] = {}
         self._ignored: dict[str, tuple[Place, dict[str, None]]] = {}
 
     def fault(self, place: Place, problem: str) -> None:
@@ -93,7 +91,7 @@ class Report:
         return any(Place(place.file, place.root, path) in self._unreadable for path in parents)
 
     def note(self, place: Place, remark: str) -> None:
-        self._remarks.append(f"{place}: {remark}")
+        self._remarks[f"{place}: {remark}"] = place
 
     def ignore(self, place: Place, name: str, reason: str) -> None:
         """Name a field that we cannot honour. All with the same reason share one note."""
@@ -105,15 +103,19 @@ class Report:
 
     @property
     def faults(self) -> list[str]:
-        return sorted(self._faults, key=lambda f: (self._faults[f].file, self._faults[f].line))
+        return _in_file_order(self._faults)
 
     @property
     def notes(self) -> list[str]:
         ignored = [
-            f"{first.location}: {reason}: {', '.join(names)}"
+            (f"{first.location}: {reason}: {', '.join(names)}", first)
             for reason, (first, names) in self._ignored.items()
         ]
-        return [printable(note) for note in dict.fromkeys(ignored + self._remarks)]
+        return [printable(note) for note in _in_file_order(dict(ignored) | self._remarks)]
+
+
+def _in_file_order(messages: dict[str, Place]) -> list[str]:
+    return sorted(messages, key=lambda text: (messages[text].file, messages[text].line))
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.75) -> str | None:
@@ -131,6 +133,11 @@ def hint(word: str, choices: Iterable[str], otherwise: str) -> str:
 
 def brief(text: str) -> str:
     return text if len(text) <= 100 else text[:100] + "..."
+
+
+def field_name(key: str) -> str:
+    """A key up to any colon or equals sign: mistyped so, it holds a value, which may be secret."""
+    return brief(re.sub(r"(?s)([:=]).+", r"\1...", key))
 
 
 def printable(text: str) -> str:

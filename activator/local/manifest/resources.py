@@ -14,6 +14,7 @@ _KINDS: dict[str, tuple[str, type[schema.Resource]]] = {
     "ConfigMap": ("v1", schema.ConfigMap),
     "Secret": ("v1", schema.Secret),
 }
+_OTHER_KNATIVE_KINDS = ("Configuration", "DomainMapping", "Revision", "Route")
 
 
 def resources(
@@ -42,6 +43,8 @@ def _model(node: Node, place: Place, report: Report) -> type[schema.Resource] | 
 
     # In any other API group, a kind that looks like one of ours is someone else's.
     kind = closest(written, _KINDS, cutoff=0.85) if "/" not in version or is_knative else written
+    if is_knative and written not in _OTHER_KNATIVE_KINDS:
+        kind = kind or "Service"
     if kind == "Service" and not (is_knative or has_template):
         kind = None  # Kubernetes' own kind of that name.
     if kind not in _KINDS or (kind != "Service" and "/" in version):

@@ -105,11 +105,16 @@ def _note_declared_port(container: ContainerSpec, port: int, place: Place, repor
 
 
 def _note_shared_ports(container: ContainerSpec, place: Place, report: Report) -> None:
-    for field, probe in _probes(container).items():
-        if not isinstance(probe.action, Exec) and probe.action.port != REPLICA_PORT:
-            remark = f"all replicas share this machine's port {probe.action.port}"
-            report.note(place.at(field), f'{remark}; set max-scale to "1"')
-            return
+    fixed = [
+        field
+        for field, probe in _probes(container).items()
+        if not isinstance(probe.action, Exec) and probe.action.port != REPLICA_PORT
+    ]
+    if "PORT" in dict(container.env):
+        fixed.append("env")
+    if fixed:
+        remark = 'has a fixed port, which only one replica can listen on; set max-scale to "1"'
+        report.note(place.at(fixed[0]), remark)
 
 
 def _probes(container: ContainerSpec) -> dict[str, Probe]:

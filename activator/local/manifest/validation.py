@@ -63,8 +63,8 @@ def _mend_name(
     model: type[Fields], holder: dict[str, Any], name: str, parent: Place, report: Report
 ) -> None:
     value = holder.pop(name)
-    if glued := re.match(r"([^:=]*)[:=]", name):  # What follows is a value, and may be secret.
-        report.fault(parent.at(glued[1]), "needs a colon and a space before its value")
+    if ":" in name or "=" in name:
+        report.fault(parent.at(name), "needs a colon and a space before its value")
         return
     owner = model
     for key in parent.path:
