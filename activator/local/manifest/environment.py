@@ -56,14 +56,15 @@ class Sources:
         namesakes = self._by_kind[kind].get(reference.name, {})
         if source := namesakes.get(namespace) or namesakes.get(""):
             return source.values
+        if reference.optional or not self.complete:
+            return None
         name = brief(reference.name)
         if namesakes:
             problem = f"{kind} {name} is not in namespace {namespace}; give both the same one"
         else:
             fix = hint(name, self._by_kind[kind], "name the file that defines it as well")
             problem = f"no {kind} named {name!r} is among the manifests; {fix}"
-        if self.complete and not reference.optional:
-            self._report.fault(place.at("name"), problem)
+        self._report.fault(place.at("name"), problem)
         return None
 
     def _entries(self, entries: dict[str, str], place: Place) -> Iterator[tuple[str, str]]:

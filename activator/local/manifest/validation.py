@@ -45,7 +45,7 @@ def validate(model: type[Model], node: Node, place: Place, report: Report) -> Mo
         try:
             valid = model.model_validate(fields)
         except ValidationError as failure:
-            for error in failure.errors(include_url=False):
+            for error in failure.errors(include_url=False, include_context=False):
                 *parents, key = error["loc"]
                 holder = fields
                 for parent in parents:
