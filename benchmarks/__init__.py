@@ -1,0 +1,1 @@
+"""Benchmarks and the chaos run. They drive both programs from outside and import neither."""

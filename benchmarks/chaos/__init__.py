@@ -1,0 +1,1 @@
+"""Numbered requests through our programs while their replicas come to harm."""

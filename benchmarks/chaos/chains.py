@@ -1,0 +1,279 @@
+"""The two ways to run our programs, and the harm that can be done to their replicas.
+
+One fault happens at a time, and is over when its coroutine returns.
+"""
+
+import asyncio
+import json
+import os
+import random
+import signal
+import sys
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+from benchmarks import programs
+from benchmarks.chaos import ledger
+from benchmarks.chaos.verdict import Kill
+from benchmarks.lab import LOOPBACK, ROOT, Failed, Lab, Process, until
+
+Fault = Callable[[], Awaitable[None]]
+
+_REPLICAS = 3
+_READINESS_PROBE = {"httpGet": {"path": "/ready"}, "periodSeconds": 1, "failureThreshold": 1}
+
+
+class Chain(ABC):
+    def __init__(self, lab: Lab, seed: int, *, h2c: bool, limit: int) -> None:
+        self.lab = lab
+        self.port = lab.port()
+        self.kills: list[Kill] = []
+        self.lasting: dict[str, Process] = {}  # Processes that live from start to end.
+        self.h2c = h2c
+        self.limit = limit
+        self.dice = random.Random(seed)
+        self.app_command = [
+            sys.executable,
+            "-m",
+            "benchmarks.chaos.app",
+            str(lab.directory),
+            str(seed),
+        ]
+
+    @abstractmethod
+    async def start(self) -> None:
+        """Start the lasting processes, with no app running."""
+
+    @abstractmethod
+    def wake(self) -> None: ...
+
+    @abstractmethod
+    async def rest(self) -> None:
+        """With the clients gone, get back to having no app."""
+
+    @abstractmethod
+    def faults(self) -> list[Fault]: ...
+
+    async def _serving(self, candidates: Callable[[], list[int]]) -> int:
+        """One of these apps that has just been given a request."""
+        before = ledger.sizes(self.lab.directory)
+
+        def busy() -> list[int]:
+            now = ledger.sizes(self.lab.directory)
+            return [pid for pid in candidates() if now.get(pid, 0) > before.get(pid, 0)]
+
+        return self.dice.choice(sorted(await until(busy, "a replica to be given a request")))
+
+    async def _kill(self, app: int, *pids: int) -> None:
+        signalled = time.monotonic()
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+        await until(lambda: all(map(_is_dead, pids)), "a killed process to die")
+        self.kills.append(Kill(app, signalled, time.monotonic()))
+
+    async def _freeze(self, pid: int) -> None:
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            await asyncio.sleep(self.dice.uniform(0.2, 2.5))  # Sometimes long enough to be unready.
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+
+def _is_dead(pid: int) -> bool:
+    """A zombie has closed its sockets."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] in "ZX"
+    except OSError:
+        return True
+
+
+class Serve(Chain):
+    """client -> activator serve -> app"""
+
+    _revision = 0
+
+    async def start(self) -> None:
+        activator = programs.start_serve(self.lab, self.port, self._write_manifest())
+        self.lasting["activator"] = activator
+        await activator.listening(self.port)
+
+    def wake(self) -> None:
+        """The first request does it."""
+
+    async def rest(self) -> None:
+        await until(lambda: not self._replicas(), "the service to scale to zero")
+
+    def faults(self) -> list[Fault]:
+        return [self.kill, self.freeze, self.roll]
+
+    async def kill(self) -> None:
+        victim = await self._serving(self._replicas)
+        await self._kill(victim, victim)
+
+    async def freeze(self) -> None:
+        await self._freeze(await self._serving(self._replicas))
+
+    async def roll(self) -> None:
+        self._revision += 1
+        self._write_manifest()
+        self.lasting["activator"].send_signal(signal.SIGHUP)
+        await self._serving(lambda: self._replicas(self._revision))
+        await until(lambda: not self._replicas(self._revision - 1), "the old revision to drain")
+
+    def _replicas(self, revision: int | None = None) -> list[int]:
+        """The apps now running. A pid may have been reused, so the command line decides."""
+        command = [*self.app_command[1:], *([] if revision is None else [str(revision), ""])]
+        running = []
+        for pid in ledger.sizes(self.lab.directory):
+            with suppress(OSError):
+                if "\0".join(command) in Path(f"/proc/{pid}/cmdline").read_text():
+                    running.append(pid)
+        return running
+
+    def _write_manifest(self) -> Path:
+        scaling = {"window": "6s", "target": "8", "max-scale": str(_REPLICAS)}
+        container = {
+            "image": "chaos",
+            "command": [*self.app_command, str(self._revision)],
+            "workingDir": str(ROOT),
+            "ports": [{"name": "h2c" if self.h2c else "http1", "containerPort": 8080}],
+            "startupProbe": programs.STARTUP_PROBE,
+            "readinessProbe": _READINESS_PROBE,
+        }
+        template = {
+            "metadata": {
+                "annotations": {f"autoscaling.knative.dev/{k}": v for k, v in scaling.items()}
+            },
+            "spec": {"containerConcurrency": self.limit, "containers": [container]},
+        }
+        return self.lab.write("service.json", json.dumps(programs.service("chaos", template)))
+
+
+class _Pod:
+    """An app and its sidecar, at an address that outlives both."""
+
+    app: Process
+    sidecar: Process
+
+    def __init__(self, chain: "Static") -> None:
+        self._chain = chain
+        self.port = chain.lab.port()
+        self._app_port = chain.lab.port()
+
+    def start_app(self) -> None:
+        chain = self._chain
+        self.app = chain.lab.start(
+            f"app-{self.port}", *chain.app_command, env={"PORT": self._app_port}
+        )
+
+    def start_sidecar(self) -> None:
+        chain = self._chain
+        env = {
+            "SERVING_STARTUP_PROBE": json.dumps(programs.STARTUP_PROBE),
+            "SERVING_READINESS_PROBE": json.dumps(_READINESS_PROBE),
+            "QUEUEPROXY_DRAIN_SECONDS": 1,
+        }
+        self.sidecar = programs.start_sidecar(
+            chain.lab, self.port, self._app_port, limit=chain.limit, h2c=chain.h2c, env=env
+        )
+
+    def start(self) -> None:
+        self.start_sidecar()
+        self.start_app()
+
+    async def drain(self) -> None:
+        """As on Kubernetes, the app gets its SIGTERM when the sidecar has drained."""
+        self.sidecar.terminate()
+        await self.sidecar.exited()
+        if self.sidecar.returncode:
+            self.sidecar.check_alive()
+        self.app.terminate()
+        await self.app.exited()
+
+
+class Static(Chain):
+    """client -> activator static -> sidecar -> app
+
+    The first pod keeps its sidecar throughout, so that a leak in the sidecar has time to show.
+    """
+
+    async def start(self) -> None:
+        self._pods = [_Pod(self) for _ in range(_REPLICAS)]
+        first = self._pods[0]
+        first.start_sidecar()
+        backends = [f"{LOOPBACK}:{pod.port}" for pod in self._pods]
+        activator = programs.start_static(
+            self.lab, self.port, backends, limit=self.limit, h2c=self.h2c
+        )
+        self.lasting.update(activator=activator, sidecar=first.sidecar)
+        await first.sidecar.listening(first.port)
+        await activator.listening(self.port)
+
+    def wake(self) -> None:
+        self._pods[0].start_app()
+        for pod in self._pods[1:]:
+            pod.start()
+
+    async def rest(self) -> None:
+        for pod in self._pods:
+            pod.app.destroy()
+        for pod in self._pods[1:]:
+            pod.sidecar.destroy()
+
+    def faults(self) -> list[Fault]:
+        return [self.kill_app, self.kill_sidecar, self.kill_pod, self.freeze, self.roll, self.zero]
+
+    async def kill_app(self) -> None:
+        pod = await self._pick(self._pods)
+        await self._kill(pod.app.pid, pod.app.pid)
+        await asyncio.sleep(0.2)
+        pod.start_app()
+
+    async def kill_sidecar(self) -> None:
+        pod = await self._pick(self._pods[1:])
+        await self._kill(pod.app.pid, pod.sidecar.pid)
+        pod.start_sidecar()
+
+    async def kill_pod(self) -> None:
+        pod = await self._pick(self._pods[1:])
+        await self._kill(pod.app.pid, pod.app.pid, pod.sidecar.pid)
+        pod.start()
+
+    async def freeze(self) -> None:
+        pod = await self._pick(self._pods)
+        await self._freeze(self.dice.choice((pod.app, pod.sidecar)).pid)
+
+    async def roll(self) -> None:
+        for pod in self._pods[1:]:
+            await self._pick([pod])
+            await pod.drain()
+            pod.start()
+
+    async def zero(self) -> None:
+        """No replica is ready while the callers go on: the first turns unready, the rest drain."""
+        for pod in self._pods:
+            await self._pick([pod])
+        first, *others = self._pods
+        first.app.send_signal(signal.SIGUSR1)
+        await asyncio.gather(*(pod.drain() for pod in others))
+        await self._standstill()
+        first.app.send_signal(signal.SIGUSR2)
+        for pod in others:
+            pod.start()
+
+    async def _standstill(self) -> None:
+        for _ in range(100):
+            before = ledger.sizes(self.lab.directory)
+            await asyncio.sleep(0.3)
+            if ledger.sizes(self.lab.directory) == before:
+                return
+        raise Failed("requests keep reaching an app that has been unready for 30 s")
+
+    async def _pick(self, pods: list[_Pod]) -> _Pod:
+        pod = self.dice.choice(pods)
+        await self._serving(lambda: [pod.app.pid])
+        return pod

@@ -1,0 +1,1 @@
+"""Our programs beside other proxies, doing the same work in the same run."""

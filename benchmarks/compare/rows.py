@@ -1,0 +1,171 @@
+"""What is measured, for whom, and the targets that our programs are held to."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks.compare import work
+from benchmarks.compare.load import FIXED_RATE, Figures
+from benchmarks.compare.proxies import PEERS
+
+FIGURES = {
+    "cpu": "CPU, µs each",
+    "cpu_few": "CPU with few, µs each",
+    "growth": "CPU, many ÷ few",
+    "rate": "per second",
+    "p50": "p50, ms",
+    "p99": "p99, ms",
+    "memory": "memory, MB",
+    "start": "first answer, ms",
+    "imports": "bare imports, ms",
+    "over_imports": "first answer ÷ bare imports",
+    "core": "% of a core",
+    "lag": "first request, ms",
+    "lag_last": "last request, ms",
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Our figure is at most `limit`; with a peer, at most `limit` times the peer's."""
+
+    figure: str
+    limit: float
+    peer: str | None = None
+    strictly: bool = False
+
+    def met_by(self, value: float) -> bool:
+        return value < self.limit if self.strictly else value <= self.limit
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    title: str
+    measure: Callable[[work.Trial], Awaitable[Figures]]
+    targets: tuple[Target, ...]
+    figures: tuple[str, ...] = ("cpu", "rate")
+    tools: tuple[str, ...] = ()
+    peers: tuple[str, ...] = PEERS
+
+
+def _cpu(**limits: float) -> tuple[Target, ...]:
+    return tuple(Target("cpu", limit, peer) for peer, limit in limits.items())
+
+
+_LIMIT = 10
+_QUEUEING = ("knative", "haproxy")  # Free nginx refuses what is over a limit.
+_LOWER_P99 = (Target("p99", 1, "knative", strictly=True),)
+_FLAT = (Target("growth", 1.5),)
+_GROWTH = ("cpu_few", "cpu", "growth")
+
+ROWS = (
+    Row(
+        "small",
+        "Small HTTP/1.1 request",
+        work.small,
+        (*_cpu(knative=0.4, haproxy=2.5), Target("memory", 36)),
+        figures=("cpu", "rate", "memory"),
+        tools=("wrk",),
+    ),
+    Row(
+        "small-limit",
+        f"Small request, limit of {_LIMIT}",
+        partial(work.small, limit=_LIMIT),
+        _cpu(knative=0.4, haproxy=2.5),
+        tools=("wrk",),
+        peers=_QUEUEING,
+    ),
+    Row(
+        "latency",
+        f"{FIXED_RATE:,} requests a second",
+        work.latency,
+        _LOWER_P99,
+        figures=("p50", "p99", "rate"),
+        tools=("hey",),
+    ),
+    Row(
+        "latency-limit",
+        f"{FIXED_RATE:,} a second, limit of {_LIMIT}",
+        partial(work.latency, limit=_LIMIT),
+        _LOWER_P99,
+        figures=("p50", "p99", "rate"),
+        tools=("hey",),
+        peers=_QUEUEING,
+    ),
+    Row(
+        "download",
+        "1 MiB download",
+        work.download,
+        _cpu(knative=0.75, haproxy=1),
+        tools=("h2load",),
+    ),
+    Row("upload", "1 MiB upload", work.upload, _cpu(knative=0.75, haproxy=1), tools=("h2load",)),
+    Row("h2c", "Small h2c request", work.h2c, _cpu(knative=0.5, haproxy=4), tools=("h2load",)),
+    Row("grpc", "gRPC unary call", work.grpc, _cpu(knative=0.5, haproxy=4), tools=("h2load",)),
+    Row(
+        "connect",
+        "New connection per request",
+        work.new_connections,
+        _cpu(knative=1),
+        tools=("wrk",),
+    ),
+    Row("sse", "Event on one of 1,000 SSE streams", work.sse, _cpu(knative=1), ("cpu", "memory")),
+    Row("websocket", "WebSocket echo", work.websocket, _cpu(knative=1)),
+    Row(
+        "two-hops",
+        "Two hops (knative: its sidecar alone)",
+        work.two_hops,
+        (Target("cpu", 1, "knative", strictly=True),),
+        tools=("wrk",),
+    ),
+    Row(
+        "connections",
+        "From 32 to 5,000 connections",
+        work.many_connections,
+        _FLAT,
+        figures=(*_GROWTH, "memory"),
+        tools=("h2load",),
+        peers=("knative", "haproxy"),
+    ),
+    Row(
+        "replicas",
+        "From 1 to 1,000 replicas",
+        work.many_replicas,
+        _FLAT,
+        figures=_GROWTH,
+        tools=("h2load",),
+        peers=("haproxy",),
+    ),
+    Row(
+        "start",
+        "Exec to first answer",
+        work.start_up,
+        (Target("over_imports", 1.6),),
+        figures=("start", "imports", "over_imports"),
+    ),
+    Row(
+        "idle",
+        "Idle",
+        work.idle,
+        (Target("core", 0.1, strictly=True),),
+        figures=("core", "memory"),
+        peers=("knative", "haproxy"),
+    ),
+    *(
+        Row(
+            name,
+            title,
+            partial(work.wake_up, waiting=waiting, hops=hops),
+            (Target("lag", 25),),
+            figures=("lag", "core") if waiting == 1 else ("lag", "lag_last", "core"),
+            peers=("haproxy",),  # The others cannot hold a request.
+        )
+        for name, title, waiting, hops in (
+            ("wake", "Wake-up, 1 waiting", 1, 1),
+            ("wake-1000", "Wake-up, 1,000 waiting", 1000, 1),
+            ("wake-two-hops", "Wake-up over two hops, 1 waiting", 1, 2),
+            ("wake-two-hops-1000", "Wake-up over two hops, 1,000 waiting", 1000, 2),
+        )
+    ),
+)

@@ -1,0 +1,158 @@
+"""A short chaos run through each chain, and proof that its verdict catches what it should."""
+
+import asyncio
+from contextlib import closing
+
+import pytest
+
+from benchmarks import wire
+from benchmarks.chaos import ledger
+from benchmarks.chaos.app import App
+from benchmarks.chaos.chains import Serve, Static
+from benchmarks.chaos.clients import Clients, Outcome, Result
+from benchmarks.chaos.ledger import Mark
+from benchmarks.chaos.orders import Kind, kind_of
+from benchmarks.chaos.run import run
+from benchmarks.chaos.verdict import Kill, judge
+from benchmarks.lab import Lab
+
+SEED = 7
+
+
+@pytest.mark.parametrize("kind", [Serve, Static])
+async def test_no_request_is_lost_while_replicas_come_to_harm(kind, tmp_path):
+    with Lab(tmp_path) as lab:
+        chain = kind(lab, SEED, h2c=False, limit=8)
+        report = await run(chain, SEED, requests=2000, rounds=1, repeats=1)
+    assert report.violations == []
+    assert report.results[Result.ANSWERED] > 1500
+    assert report.faults.keys() == {fault.__name__ for fault in chain.faults()}
+
+
+async def violations_when(meddle, directory, *, requests=200, patience=60):
+    """Call the app directly, except that `meddle` gets to serve the first plain POST."""
+    app = App(directory, SEED, warm_up=0)
+    target = next(n for n in range(requests) if kind_of(n, SEED) is Kind.POST)
+
+    async def serve(stream):
+        if meddle and stream.heads[0][b":path"] == b"/order/%d" % target:
+            await meddle(app, stream)
+        else:
+            await app.serve(stream)
+
+    with Lab(directory) as lab, closing(await wire.listen(port := lab.port(), serve)):
+        clients = Clients(port, SEED, patience=patience)
+        async with clients.calling():
+            await clients.reach(requests)
+    violations = judge(clients.outcomes, ledger.read(directory), kills=[], limit=0)
+    return clients.outcomes, target, list(violations)
+
+
+async def test_every_kind_of_request_passes_on_both_protocols_when_nothing_meddles(tmp_path):
+    outcomes, _, violations = await violations_when(None, tmp_path, requests=10_000)
+    assert violations == []
+    sent = {(outcome.kind, outcome.h2) for outcome in outcomes}
+    assert sent == {(kind, h2) for kind in Kind for h2 in (False, True)} - {(Kind.TUNNEL, True)}
+
+
+async def deliver_twice(app, stream):
+    body = await stream.body()
+    copy = wire.Stream(stream.connection)
+    copy.heads, copy.pieces, copy.ended, copy.cut = stream.heads.copy(), [body], True, "unheard"
+    await app.serve(copy)
+    stream.pieces = [body]
+    await app.serve(stream)
+
+
+def flip_last_bit(data):
+    return data[:-1] + bytes([data[-1] ^ 1])
+
+
+async def damage_upload(app, stream):
+    stream.pieces = [flip_last_bit(await stream.body())]
+    await app.serve(stream)
+
+
+async def damage_answer(app, stream):
+    send = stream.send
+    stream.send = lambda data: send(flip_last_bit(data))
+    await app.serve(stream)
+
+
+async def give_anothers_answer(app, stream):
+    send_head = stream.send_head
+    stream.send_head = lambda head, end: send_head(head | {b"x-number": b"123456"}, end=end)
+    await app.serve(stream)
+
+
+async def refuse(app, stream):
+    await stream.body()
+    stream.send_head({b":status": b"503", b"proxy-status": b"x", b"content-length": b"0"}, end=True)
+
+
+async def hang_up(app, stream):
+    stream.abort()
+
+
+@pytest.mark.parametrize(
+    ("meddle", "what"),
+    [
+        (deliver_twice, "doubled"),
+        (damage_upload, "corrupted"),
+        (damage_answer, "corrupted"),
+        (give_anothers_answer, "misdelivered"),
+        (refuse, "wrongly failed"),
+        (hang_up, "wrongly failed"),
+    ],
+)
+async def test_one_mistreated_request_among_many_is_caught(meddle, what, tmp_path):
+    _, target, violations = await violations_when(meddle, tmp_path)
+    assert [violation.what for violation in violations] == [what]
+    assert violations[0].detail.startswith(f"request {target} ")
+
+
+async def test_a_request_that_is_never_answered_is_caught(tmp_path):
+    async def ignore(app, stream):
+        await asyncio.sleep(0)
+
+    outcomes, target, violations = await violations_when(ignore, tmp_path, patience=0.5)
+    assert {outcome.result for outcome in outcomes if outcome.number == target} == {Result.HANGING}
+    assert "hanging" in {violation.what for violation in violations}
+
+
+VICTIM, SURVIVOR = 100, 200
+KILL = Kill(VICTIM, signalled=10, dead=11)
+
+
+@pytest.mark.parametrize(
+    ("kind", "span", "result", "seen_by", "expected"),
+    [
+        (Kind.POST, (9, 12), Result.FAILED, [VICTIM], []),
+        (Kind.POST, (9, 12), Result.FAILED, [], []),
+        (Kind.POST, (9, 12), Result.FAILED, [SURVIVOR], ["wrongly failed"]),
+        (Kind.POST, (8, 9), Result.FAILED, [VICTIM], ["wrongly failed"]),
+        (Kind.POST, (12, 13), Result.FAILED, [], ["wrongly failed"]),
+        (Kind.POST, (9, 12), Result.HANGING, [VICTIM], ["hanging"]),
+        (Kind.POST, (9, 12), Result.ANSWERED, [VICTIM, SURVIVOR], ["doubled"]),
+        (Kind.PUT, (9, 12), Result.ANSWERED, [VICTIM, SURVIVOR], []),
+        (Kind.PUT, (9, 12), Result.ANSWERED, [SURVIVOR, SURVIVOR], ["doubled"]),
+        (Kind.PUT, (8, 9), Result.ANSWERED, [VICTIM, SURVIVOR], ["doubled"]),
+        (Kind.POST, (8, 9), Result.ANSWERED, [], ["misdelivered"]),
+    ],
+)
+def test_a_kill_excuses_only_what_was_sent_to_its_victim(kind, span, result, seen_by, expected):
+    outcome = Outcome(1, kind, False, *span, result, SURVIVOR)
+    entries = {1: [(replica, Mark.SEEN) for replica in seen_by]}
+    assert [each.what for each in judge([outcome], entries, [KILL], limit=8)] == expected
+
+
+def test_a_kill_does_not_excuse_more_unseen_requests_than_its_victim_had_slots():
+    lost = [Outcome(number, Kind.POST, False, 9, 12, Result.FAILED) for number in range(9)]
+    assert list(judge(lost[:8], {}, [KILL], limit=8)) == []
+    assert [each.what for each in judge(lost, {}, [KILL], limit=8)] == ["wrongly failed"]
+
+
+def test_a_request_before_startup_or_from_nobody_is_caught():
+    outcome = Outcome(1, Kind.GET, False, 0, 1, Result.ANSWERED, SURVIVOR)
+    entries = {1: [(SURVIVOR, Mark.SEEN), (SURVIVOR, Mark.TOO_EARLY)], 2: [(SURVIVOR, Mark.SEEN)]}
+    assert [each.what for each in judge([outcome], entries, [], 0)] == ["too early", "invented"]
