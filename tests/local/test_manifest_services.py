@@ -212,6 +212,7 @@ TRAPS = {
     "progress-deadline: 600 s is shorter": service(
         startupProbe=slow(700), pod={"timeoutSeconds": 700}
     ),
+    "idleTimeoutSeconds: 5 s is": service(startupProbe=slow(6), pod={"idleTimeoutSeconds": 5}),
     "never applies": service(pod={"idleTimeoutSeconds": 301}),
     "no-such-kiln is not a program": service(command=["no-such-kiln"]),
     "./sh is not a program": service(command=["./sh"]),

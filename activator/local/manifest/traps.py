@@ -40,6 +40,7 @@ def _note_short_timeouts(revision: RevisionSpec, template: Place, report: Report
     for place, seconds, outcome in (
         (pod.at("timeoutSeconds"), revision.timeout, gives_up),
         (pod.at("responseStartTimeoutSeconds"), revision.response_start_timeout, gives_up),
+        (pod.at("idleTimeoutSeconds"), revision.idle_timeout, gives_up),
         (
             template.at("metadata", "annotations", PROGRESS_DEADLINE),
             revision.progress_deadline,

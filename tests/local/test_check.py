@@ -1,0 +1,83 @@
+"""`activator check`, as a user runs it."""
+
+import subprocess
+import sys
+
+from tests.local.manifests import PLAIN, pair, scaled, service, source
+
+
+def check(*words, stdin=None):
+    program = [sys.executable, "-m", "activator"]
+    return subprocess.run(
+        [*program, "check", *map(str, words)], input=stdin, capture_output=True, text=True
+    )
+
+
+def test_a_valid_file_is_explained(folder):
+    document = scaled(
+        {"max-scale": "2", "window": "20s"},
+        pod={"timeoutSeconds": 60, "containerConcurrency": 8},
+        startupProbe={"httpGet": {"path": "/up"}, "initialDelaySeconds": 4, "failureThreshold": 9},
+        livenessProbe={"grpc": {}},
+    )
+    result = check(folder.write(document))
+    assert (result.returncode, result.stderr) == (0, "")
+    for words in (
+        "kiln.localhost",
+        "0 to 2 replicas, beginning with 0; back to zero after about 20 s",
+        "8 at a time per replica, each ends after 60 s",
+        "httpGet /up on $PORT must pass within 94 s (4 + 9 x 10)",
+        "grpc on $PORT, every 10 s; restarted after 3 failures",
+        "60 s is shorter than the startup budget of 94 s",
+        "Valid: 1 service.",
+    ):
+        assert words in result.stdout
+
+
+def test_each_container_has_its_role_explained(folder):
+    annotations = {
+        "queueproxy/skip-for-readiness": "helper",
+        "run.googleapis.com/container-dependencies": '{"web": ["helper"]}',
+    }
+    output = check(folder.write(pair(annotations))).stdout
+    assert "helper, which does not count for readiness" in output
+    assert "web, which takes the requests" in output
+    assert "waits for  helper" in output
+    assert "an open port counts as ready" in output
+
+
+def test_faults_go_to_standard_error_and_fail(folder):
+    file = folder.write(PLAIN.replace(": 5", ': "5"').replace("image", "imgae"))
+    result = check(file)
+    assert (result.returncode, result.stdout) == (1, "")
+    quoted, misspelt, total = result.stderr.splitlines()
+    assert quoted.startswith(f"{file}:8: ")
+    assert misspelt.startswith(f"{file}:10: ")
+    assert total == "2 faults found."
+
+
+def test_an_image_alone_is_valid_but_needs_a_command(folder):
+    file = folder.write(service(command=None, image="example.com/kiln"))
+    without, given = check(file), check(file, "--", "sh", "-c", "true")
+    assert without.returncode == given.returncode == 0
+    assert without.stdout.endswith("but serving needs a command for 1 container.\n")
+    assert "runs       sh in" in given.stdout
+    assert "needs a command" not in given.stdout
+
+
+def test_a_manifest_can_be_piped_in():
+    assert check("/dev/stdin", stdin=PLAIN).stdout.endswith("Valid: 1 service.\n")
+
+
+def test_nothing_that_may_be_secret_is_shown(folder):
+    header = {"name": "Authorization", "value": "hush-header"}
+    document = service(
+        args=["--password=hush-argument"],
+        env=[{"name": "KEY", "value": "hush-variable"}],
+        envFrom=[{"secretRef": {"name": "keys"}}],
+        startupProbe={"httpGet": {"path": "/up?key=hush-query", "httpHeaders": [header]}},
+        livenessProbe={"exec": {"command": ["test", "hush-probe"]}},
+    )
+    result = check(folder.write(document, source("Secret", "keys", stringData={"a": "hush"})))
+    assert result.returncode == 0
+    assert "hush" not in result.stdout + result.stderr
