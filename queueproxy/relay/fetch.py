@@ -1,0 +1,70 @@
+"""A request of our own, such as a probe, sent through the relay like any other."""
+
+import asyncio
+from typing import NamedTuple
+
+from queueproxy.relay.errors import ProxyError
+from queueproxy.relay.exchange import Exchange
+from queueproxy.relay.message import Client, Headers, Request, Response
+from queueproxy.relay.upstream import Upstream
+
+MAX_BODY_BYTES = 10 << 10  # As much as the kubelet reads.
+
+_OURSELVES = Client(b"", 0, secure=False)
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: Headers
+    body: bytes
+    trailers: Headers
+
+
+async def fetch(upstream: Upstream, request: Request, body: bytes = b"") -> Answer:
+    """Raises ProxyError. Of a long body only the beginning is read."""
+    collector = _Collector()
+    exchange = Exchange(request, collector, _OURSELVES, b"queueproxy")
+    if body:
+        exchange.request_data(body)
+    exchange.request_end()
+    upstream.send(exchange)
+    try:
+        await collector.enough.wait()
+    finally:
+        exchange.caller_left()
+    if exchange.error is not None:
+        raise exchange.error
+    return collector.answer
+
+
+class _Collector:
+    """The caller's side of the exchange."""
+
+    read_ahead = 0
+
+    def __init__(self) -> None:
+        self.answer = Answer(0, Headers(), b"", Headers())
+        self.enough = asyncio.Event()
+
+    def send_head(self, response: Response) -> None:
+        self.answer = self.answer._replace(status=response.status, headers=response.headers)
+
+    def send_data(self, data: bytes) -> None:
+        self.answer = self.answer._replace(body=(self.answer.body + data)[:MAX_BODY_BYTES])
+        if len(self.answer.body) == MAX_BODY_BYTES:
+            self.enough.set()
+
+    def send_end(self, trailers: Headers | None) -> None:
+        self.answer = self.answer._replace(trailers=trailers or Headers())
+
+    def release(self) -> None:
+        self.enough.set()
+
+    def has_left(self) -> bool:
+        return False
+
+    def send_interim(self, response: Response) -> None: ...
+    def abort(self, error: ProxyError) -> None: ...
+    def flush(self) -> None: ...
+    def pause(self) -> None: ...
+    def resume(self) -> None: ...

@@ -1,0 +1,114 @@
+"""The three ways in which a body ends.
+
+`feed` returns the body's part of the bytes, and what follows the body: None until it has ended.
+"""
+
+import re
+
+from queueproxy.relay.errors import BadMessage
+from queueproxy.relay.http1.head import format_fields, parse_fields
+from queueproxy.relay.message import Headers
+from queueproxy.relay.semantics import clean_trailers
+
+_MAX_SIZE_LINE = 4096
+_MAX_TRAILER_BYTES = 65536
+_SIZE_LINE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[\t -~\x80-\xff]*)?\r\n")
+
+
+class Body:
+    """A body that ends with its connection, as a tunnel's bytes do."""
+
+    __slots__ = ()
+
+    trailers: Headers | None = None
+
+    def feed(self, data: bytes) -> tuple[bytes, bytes | None]:
+        return data, None
+
+
+UNTIL_CLOSE = Body()
+
+
+class SizedBody(Body):
+    __slots__ = ("_remaining",)
+
+    def __init__(self, length: int) -> None:
+        self._remaining = length
+
+    def feed(self, data: bytes) -> tuple[bytes, bytes | None]:
+        remaining = self._remaining
+        if len(data) < remaining:
+            self._remaining = remaining - len(data)
+            return data, None
+        return data[:remaining], data[remaining:]
+
+
+class ChunkedBody(Body):
+    """Chunks are decoded and never passed on as they came, so no reader can see others in them."""
+
+    def __init__(self) -> None:
+        self._remaining = 0  # Of the current chunk.
+        self._line = bytearray()  # The start of a line whose end is yet to come.
+        self._after_chunk = False
+        self._trailer_lines: bytearray | None = None  # Set by the last chunk.
+
+    def feed(self, data: bytes) -> tuple[bytes, bytes | None]:
+        pieces = []
+        position = 0
+        while position < len(data):
+            if self._remaining:
+                piece = data[position : position + self._remaining]
+                pieces.append(piece)
+                position += len(piece)
+                self._remaining -= len(piece)
+                continue
+            line_end = data.find(b"\n", position) + 1
+            self._line += data[position : line_end or None]
+            self._check_length()
+            if not line_end:
+                break
+            position = line_end
+            ended = self._read_line(self._line)
+            self._line.clear()
+            if ended:
+                return b"".join(pieces), data[position:]
+        return b"".join(pieces), None
+
+    def _check_length(self) -> None:
+        if self._trailer_lines is not None:
+            if len(self._trailer_lines) + len(self._line) > _MAX_TRAILER_BYTES:
+                raise BadMessage(f"trailers larger than {_MAX_TRAILER_BYTES} bytes", status=431)
+        elif self._after_chunk:
+            if not b"\r\n".startswith(self._line):
+                raise BadMessage("a chunk is longer than its size")
+        elif len(self._line) > _MAX_SIZE_LINE:
+            raise BadMessage(f"a chunk's size line is longer than {_MAX_SIZE_LINE} bytes")
+
+    def _read_line(self, line: bytearray) -> bool:
+        """Whether it was the body's last."""
+        if self._trailer_lines is not None:
+            if line == b"\r\n":
+                self.trailers = clean_trailers(parse_fields(bytes(self._trailer_lines[:-2])))
+                return True
+            if not line.endswith(b"\r\n"):
+                raise BadMessage("a trailer ends in a bare line feed")
+            self._trailer_lines += line
+        elif self._after_chunk:
+            self._after_chunk = False
+        elif size := _SIZE_LINE.fullmatch(line):
+            self._remaining = int(size[1], 16)
+            if self._remaining:
+                self._after_chunk = True
+            else:
+                self._trailer_lines = bytearray()
+        else:
+            raise BadMessage("malformed chunk size")
+        return False
+
+
+def chunk(data: bytes) -> tuple[bytes, bytes, bytes]:
+    return b"%x\r\n" % len(data), data, b"\r\n"
+
+
+def last_chunk(trailers: Headers | None) -> bytes:
+    return b"0\r\n%b\r\n" % (b"" if trailers is None else format_fields(trailers))

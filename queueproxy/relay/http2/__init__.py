@@ -1,0 +1,1 @@
+"""HTTP/2. Loaded with the first connection that speaks it."""

@@ -1,0 +1,384 @@
+"""What both ends of an HTTP/2 connection have in common. The only module that imports ngh2.
+
+Flow control is coupled end to end: a stream's window is given back only while the other side of
+its exchange is taking data, and a stream whose output has piled up pauses that other side. The
+connection's own window is as large as it can be, so one stalled stream never stalls the rest.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import cast
+
+import ngh2
+from ngh2 import ErrorCode, NGH2Error, Setting
+
+from queueproxy.relay.exchange import Exchange
+from queueproxy.relay.http1.server import READ_BUFFER
+from queueproxy.relay.limits import MAX_FIELDS, Limits
+from queueproxy.relay.message import Field, Headers
+from queueproxy.relay.semantics import clean_trailers
+
+NO_ERROR = int(ErrorCode.NO_ERROR)
+INTERNAL_ERROR = int(ErrorCode.INTERNAL_ERROR)
+REFUSED_STREAM = int(ErrorCode.REFUSED_STREAM)
+CANCEL = int(ErrorCode.CANCEL)
+
+DEFAULT_WINDOW = 65535
+FLOWING_WINDOW = 1 << 19
+
+GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"  # With empty SETTINGS.
+
+_LARGEST = 2**31 - 1
+_HIGH_WATER = 1 << 16
+
+
+class Stream(ABC):
+    """One side of an exchange."""
+
+    __slots__ = (
+        "_engine",
+        "_paused",
+        "_session",
+        "_unacknowledged",
+        "closed",
+        "exchange",
+        "id",
+        "received_end",
+        "reset_by_peer",
+        "sent_end",
+    )
+
+    def __init__(self, session: "Session", stream_id: int) -> None:
+        self.id = stream_id
+        self.exchange: Exchange | None = None
+        self.closed = self.received_end = self.sent_end = self.reset_by_peer = False
+        self._session = session
+        self._engine = session.engine
+        self._paused = False
+        self._unacknowledged = 0
+        session.streams[stream_id] = self
+
+    @abstractmethod
+    def on_data(self, exchange: Exchange, data: bytes) -> None: ...
+
+    @abstractmethod
+    def on_end(self, exchange: Exchange, trailers: Headers | None) -> None: ...
+
+    @abstractmethod
+    def on_closed(self, exchange: Exchange, code: int) -> None: ...
+
+    @abstractmethod
+    def flush_other_side(self, exchange: Exchange) -> None: ...
+
+    @abstractmethod
+    def throttle_other_side(self, exchange: Exchange, paused: bool) -> None: ...
+
+    # The peer may have reset the stream in bytes whose events we have yet to handle. The engine
+    # then refuses to send, and the event that follows ends the exchange.
+
+    def send_response(self, fields: list[Field], *, interim: bool = False, end: bool) -> None:
+        try:
+            if interim:
+                self._engine.send_informational_response(self.id, fields)
+            else:
+                self._engine.send_response(self.id, fields, end_stream=end)
+        except NGH2Error:
+            return
+
+    def send_data(self, data: bytes) -> None:
+        try:
+            self._engine.send_data(self.id, data)
+        except NGH2Error:
+            return
+        if self._engine.queued_body_size(self.id) > _HIGH_WATER and self.exchange is not None:
+            self._session.blocked.add(self)
+            self.throttle_other_side(self.exchange, paused=True)
+
+    def send_end(self, trailers: Headers | None) -> None:
+        if self.sent_end:
+            return
+        self.sent_end = True
+        try:
+            if trailers is None:
+                self._engine.end_stream(self.id)
+            else:
+                self._engine.send_trailers(self.id, trailers.fields.values())
+        except NGH2Error:
+            return
+
+    def flush(self) -> None:
+        self._session.flush_soon()
+
+    def pause(self) -> None:
+        self._paused = True
+
+    def resume(self) -> None:
+        self._paused = False
+        if self._unacknowledged:
+            self.acknowledge(0)
+            self._session.flush_soon()
+
+    def acknowledge(self, size: int) -> None:
+        self._unacknowledged += size
+        if not self._paused:
+            size, self._unacknowledged = self._unacknowledged, 0
+            self._session.acknowledge(size, self.id)
+
+    def widen_window(self) -> None:
+        with suppress(NGH2Error):
+            self._engine.set_local_window_size(FLOWING_WINDOW, stream_id=self.id)
+
+    def is_sent(self) -> bool:
+        """Whether all that we queued has left the engine, the end included."""
+        try:
+            window = self._engine.stream_remote_window_size(self.id)
+        except NGH2Error:
+            return True
+        has_room = min(window, self._engine.remote_window_size) > 0
+        return has_room and not self._engine.queued_body_size(self.id)
+
+    def reset(self, code: int) -> None:
+        if not self.closed:
+            self.closed = True
+            with suppress(NGH2Error):
+                self._engine.reset_stream(self.id, code)
+            self._session.flush_soon()
+
+
+class Session(asyncio.BufferedProtocol, ABC):
+    transport: asyncio.Transport
+
+    def __init__(self, limits: Limits, *, is_server: bool) -> None:
+        self.streams: dict[int, Stream] = {}
+        self.blocked: set[Stream] = set()
+        self.ended = False
+        self._write_paused = self._flush_scheduled = False
+        self._call_soon = asyncio.get_running_loop().call_soon
+        # Twice our own limits, since going past the engine's costs the whole connection.
+        config = ngh2.Configuration(
+            auto_window_update=False,
+            max_send_header_block_length=4 * limits.head_bytes,
+            max_inbound_header_list_size=2 * limits.head_bytes,
+            max_inbound_header_count=2 * MAX_FIELDS,
+            max_continuations=limits.continuations,
+            stream_reset_rate_limit=(limits.resets, max(limits.resets // 3, 1)),
+        )
+        settings: dict[int, int] = {Setting.MAX_HEADER_LIST_SIZE: limits.head_bytes}
+        if is_server:
+            settings[Setting.MAX_CONCURRENT_STREAMS] = limits.streams
+        else:
+            settings |= {Setting.ENABLE_PUSH: 0, Setting.INITIAL_WINDOW_SIZE: FLOWING_WINDOW}
+        self.engine = ngh2.Connection(ngh2.Role.SERVER if is_server else ngh2.Role.CLIENT, config)
+        self.engine.initiate_connection(settings)
+        self.engine.set_local_window_size(_LARGEST)
+
+    @abstractmethod
+    def on_head(self, stream_id: int, fields: Sequence[Field], end: bool) -> None: ...
+
+    @abstractmethod
+    def on_ended(self, problem: str) -> None:
+        """No more can be said on this connection. `problem` is empty after an orderly end."""
+
+    def on_settings(self) -> None:
+        pass
+
+    def on_goaway(self, last_stream_id: int) -> None:
+        pass
+
+    def on_ping_answer(self) -> None:
+        pass
+
+    def on_stream_closed(self) -> None:
+        pass
+
+    def after_write(self) -> None:
+        pass
+
+    # From the event loop.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.flush_soon()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return READ_BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.receive(READ_BUFFER[:nbytes])
+
+    def pause_writing(self) -> None:
+        self._write_paused = True
+
+    def resume_writing(self) -> None:
+        self._write_paused = False
+        self.flush_soon()
+
+    # Reading.
+
+    def receive(self, data: bytes | memoryview) -> None:
+        if self.ended:
+            return
+        try:
+            self.engine.receive_data(data)
+        except NGH2Error as error:
+            self.end(str(error))
+            return
+        self._handle_events()
+        self._flush()
+
+    def _handle_events(self) -> None:
+        touched = []
+        for event in self.engine.events():
+            if self.ended:
+                break
+            if stream := self._handle(event):
+                touched.append(stream)
+        for stream in touched:
+            if stream.exchange is not None:
+                stream.flush_other_side(stream.exchange)
+
+    def _handle(self, event: ngh2.Event) -> Stream | None:
+        """The stream that now has something for its other side, if any."""
+        if isinstance(event, ngh2.StreamClosed):
+            self._close_stream(event.stream_id, event.error_code)
+        elif isinstance(event, ngh2.DataReceived):
+            return self._receive_data(event.stream_id, event.data, event.end_stream)
+        elif isinstance(event, (ngh2.RequestReceived, ngh2.ResponseReceived)):
+            self.on_head(event.stream_id, event.headers, event.end_stream)
+            return self.streams.get(event.stream_id)
+        elif isinstance(event, ngh2.TrailersReceived):
+            return self._receive_end(event.stream_id, clean_trailers(Headers(event.headers)))
+        elif isinstance(event, ngh2.InformationalResponseReceived):
+            self.on_head(event.stream_id, event.headers, end=False)
+            return self.streams.get(event.stream_id)
+        elif isinstance(event, ngh2.StreamReset):
+            if stream := self.streams.get(event.stream_id):
+                stream.reset_by_peer = True
+        elif isinstance(event, ngh2.SettingsReceived):
+            self.on_settings()
+        elif isinstance(event, ngh2.GoAwayReceived):
+            self.on_goaway(event.last_stream_id)
+        elif isinstance(event, ngh2.PingAcknowledged):
+            self.on_ping_answer()
+        elif isinstance(event, ngh2.ConnectionClosed):
+            self.end(f"HTTP/2 error {error_name(event.error_code)}" if event.error_code else "")
+        return None
+
+    def _receive_data(self, stream_id: int, data: bytes, end: bool) -> Stream | None:
+        stream = self.streams.get(stream_id)
+        if stream is None or stream.exchange is None:
+            self.acknowledge(len(data), stream_id)
+        elif data:
+            stream.on_data(stream.exchange, data)
+            stream.acknowledge(len(data))
+        return self._receive_end(stream_id, None) if end else stream
+
+    def _receive_end(self, stream_id: int, trailers: Headers | None) -> Stream | None:
+        stream = self.streams.get(stream_id)
+        if stream is not None:
+            stream.received_end = True
+            if stream.exchange is not None:
+                stream.on_end(stream.exchange, trailers)
+        return stream
+
+    def _close_stream(self, stream_id: int, code: int) -> None:
+        stream = self.streams.pop(stream_id, None)
+        if stream is not None:
+            stream.closed = True
+            self.blocked.discard(stream)
+            self.on_stream_closed()
+            if stream.exchange is not None:
+                stream.on_closed(stream.exchange, code)
+
+    def acknowledge(self, size: int, stream_id: int) -> None:
+        if size and not self.ended:
+            self.engine.acknowledge_received_data(size, stream_id)
+
+    # Writing.
+
+    def flush_soon(self) -> None:
+        """What all streams send in one turn of the loop leaves in one write."""
+        if not self._flush_scheduled:
+            self._flush_scheduled = True
+            self._call_soon(self._scheduled_flush)
+
+    def _scheduled_flush(self) -> None:
+        self._flush_scheduled = False
+        self._flush()
+
+    def _flush(self) -> None:
+        wrote = self.write()
+        if self.ended:
+            return
+        self._handle_events()
+        if self.blocked:
+            self._unblock()
+        if wrote:
+            self.after_write()
+
+    def write(self) -> bool:
+        if self.ended or self._write_paused or self.transport.is_closing():
+            return False
+        try:
+            self.transport.write(self.engine.data_to_send())
+        except NGH2Error as error:
+            self.end(str(error))
+        return True
+
+    def _unblock(self) -> None:
+        for stream in list(self.blocked):
+            if self.engine.queued_body_size(stream.id) <= _HIGH_WATER // 2:
+                self.blocked.discard(stream)
+                if stream.exchange is not None:
+                    stream.throttle_other_side(stream.exchange, paused=False)
+
+    def end(self, problem: str) -> None:
+        if not self.ended:
+            self.ended = True
+            self.on_ended(problem)
+            self.streams.clear()
+            self.blocked.clear()
+
+    # For one end or the other.
+
+    def open_stream(self, fields: list[Field], *, end: bool) -> int | None:
+        """None when this connection can take no more requests."""
+        try:
+            return self.engine.send_request(fields, end_stream=end)
+        except NGH2Error:
+            return None
+
+    def peer_limits(self) -> tuple[int, int]:
+        """How many streams the peer takes at once, and how large a head."""
+        settings = self.engine.remote_settings
+        return (
+            settings.get(Setting.MAX_CONCURRENT_STREAMS, _LARGEST),
+            settings.get(Setting.MAX_HEADER_LIST_SIZE, _LARGEST),
+        )
+
+    def warn_of_goaway(self) -> None:
+        """Stop new streams. Once the ping is answered, none can still be on its way."""
+        with suppress(NGH2Error):
+            self.engine.send_shutdown_notice()
+            self.engine.ping()
+        self.flush_soon()
+
+    def send_goaway(self) -> None:
+        """The connection ends by itself when its open streams have."""
+        with suppress(NGH2Error):
+            self.engine.send_goaway()
+        self.flush_soon()
+
+
+def is_greeting(first_bytes: bytes) -> bool:
+    """Whether a server began with a SETTINGS frame."""
+    return first_bytes[:1] == b"\0" and first_bytes[3:4] == b"\4"
+
+
+def error_name(code: int) -> str:
+    try:
+        return ErrorCode(code).name
+    except ValueError:
+        return hex(code)

@@ -1,0 +1,59 @@
+"""Closing a caller's connection without costing the caller its answer.
+
+A socket that is closed with input unread, or still on its way, is reset, and the reset destroys
+whatever the caller has not yet received (RFC 9112, section 9.6). So we finish sending, and
+discard input until the caller closes too, falls silent or has had long enough.
+"""
+
+import asyncio
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+if TYPE_CHECKING:
+    from queueproxy.relay.server import Server
+
+_SILENCE_SECONDS = 2
+_DISCARD_SECONDS = 30
+_SEND_SECONDS = 300
+
+_DISCARDED = memoryview(bytearray(1 << 16))
+
+
+class Lingering(asyncio.BufferedProtocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+        self._since = self._heard_at = monotonic()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._server.deadlines.watch(self, self._since + _SILENCE_SECONDS)
+        self._transport.resume_reading()
+        if self._transport.can_write_eof():
+            self._transport.write_eof()
+        else:
+            self._transport.close()  # TLS waits for the peer's own goodbye.
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _DISCARDED
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._heard_at = monotonic()
+
+    def expire(self, now: float) -> None:
+        sending = self._transport.get_write_buffer_size() > 0
+        hearing = now - self._heard_at < _SILENCE_SECONDS
+        if now - self._since < (_SEND_SECONDS if sending else _DISCARD_SECONDS if hearing else 0):
+            self._server.deadlines.watch(self, now + _SILENCE_SECONDS)
+        else:
+            self._transport.abort()
+
+    def drain(self) -> None:
+        pass
+
+    def shut(self) -> None:
+        self._transport.close()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.closed(self)

@@ -1,0 +1,75 @@
+"""The rules of RFC 9110 that hold for a proxy in every HTTP version."""
+
+import re
+
+from queueproxy.relay.errors import BadMessage
+from queueproxy.relay.message import UNKNOWN, Headers, Request
+
+HOP_BY_HOP = frozenset(
+    (
+        b"connection",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    )
+)
+
+_FRAMING = frozenset((b"content-length", b"host", b"transfer-encoding"))
+_NOT_IN_TRAILERS = HOP_BY_HOP | _FRAMING
+_ABSOLUTE_FORM = re.compile(rb"(?i:https?)://(?:[^/?#@]*@)?([^/?#@]+)([/?].*)?")
+_BAD_ESCAPE = re.compile(rb"%(?![0-9A-Fa-f]{2})")
+_HOST = re.compile(rb"[-!$%&'()*+,.:;=\[\]_~0-9A-Za-z]*")
+
+
+def _tokens(value: bytes) -> set[bytes]:
+    return {token.partition(b";")[0].strip() for token in value.lower().split(b",")}
+
+
+def content_length(headers: Headers, default: int) -> int:
+    """Both parsers have checked the number; Python would refuse thousands of leading zeros."""
+    field = headers.fields.get(b"content-length")
+    return default if field is None else int(field[1][-20:])
+
+
+def strip_hop_by_hop(headers: Headers, length: int) -> set[bytes]:
+    """Remove the fields that are about one connection, and return the Connection options."""
+    options = _tokens(headers.take(b"connection"))
+    if not _FRAMING.isdisjoint(options):
+        raise BadMessage("Connection names a header that frames the message")
+    takes_trailers = b"te" in headers.fields and b"trailers" in _tokens(headers.take(b"te"))
+    for name in (HOP_BY_HOP | options).intersection(headers.fields):
+        if name != b"trailer" or length != UNKNOWN:  # It announces trailers, which we pass on.
+            headers.take(name)
+    if takes_trailers:
+        headers.add(b"TE", b"trailers")
+    return options
+
+
+def clean_trailers(trailers: Headers) -> Headers | None:
+    for name in _NOT_IN_TRAILERS.intersection(trailers.fields):
+        trailers.take(name)
+    return trailers if trailers.fields else None
+
+
+def check_request(request: Request) -> None:
+    """Refuse a request that no app should see, and turn an absolute target into path and Host."""
+    headers, target = request.headers, request.target
+    if headers.is_repeated(b"host"):
+        raise BadMessage("more than one Host header")
+    if target[0] != ord("/"):
+        if absolute := _ABSOLUTE_FORM.fullmatch(target):
+            headers.set(b"Host", absolute[1])
+            request.target = target = b"/" + (absolute[2] or b"").removeprefix(b"/")
+        elif request.method != b"CONNECT" and (request.method, target) != (b"OPTIONS", b"*"):
+            raise BadMessage("the target is neither a path nor a URL")
+    if not _HOST.fullmatch(headers.get(b"host")):
+        raise BadMessage("malformed Host header")
+    if ord("%") in target and _BAD_ESCAPE.search(target.partition(b"?")[0]):
+        raise BadMessage("malformed percent escape in the path")
+    if b"expect" in headers.fields and headers.get(b"expect").lower() != b"100-continue":
+        raise BadMessage("the only expectation supported is 100-continue", status=417)
