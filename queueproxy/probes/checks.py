@@ -1,0 +1,165 @@
+"""One check of a probe, judged as the kubelet judges it."""
+
+import asyncio
+import os
+import signal
+import ssl
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+from urllib.parse import quote, urljoin, urlsplit
+
+from queueproxy import protobuf
+from queueproxy.probes.spec import Exec, Grpc, HttpGet, Probe, TcpSocket
+from queueproxy.relay.errors import ConnectFailed, ProxyError, describe
+from queueproxy.relay.fetch import Answer, fetch
+from queueproxy.relay.message import Headers, Request
+from queueproxy.relay.upstream import Upstream
+
+USER_AGENT = b"kube-probe/1.34"  # Apps and meshes know probes by this prefix.
+
+_MAX_REDIRECTS = 10
+_REDIRECTS = (301, 302, 303, 307, 308)
+_URL_PUNCTUATION = "!$%&'()*+,/:;=?@[]"
+_GRPC_STATUSES = {0: "UNKNOWN", 1: "SERVING", 2: "NOT_SERVING", 3: "SERVICE_UNKNOWN"}
+
+
+class Result(NamedTuple):
+    failure: str = ""  # Empty for a pass.
+    port_open: bool | None = None  # None if the check did not show.
+
+
+async def check(probe: Probe, *, detect_http2: bool = False) -> Result:
+    """With `detect_http2`, an HTTP probe goes as h2c to an app that speaks it."""
+    action = probe.action
+    try:
+        async with asyncio.timeout(probe.timeout):
+            if isinstance(action, TcpSocket):
+                return await check_port(action.host, action.port, probe.timeout)
+            if isinstance(action, HttpGet):
+                http2 = detect_http2 and not action.https and await speaks_http2(action)
+                return Result(await _check_http(action, http2), port_open=True)
+            if isinstance(action, Grpc):
+                return Result(await _check_grpc(action), port_open=True)
+            return Result(await _check_exec(action))
+    except TimeoutError:
+        return Result(f"no answer within {probe.timeout:g} s")
+    except ConnectFailed as error:
+        return Result(str(error), False if error.kind == ConnectFailed.kind else None)
+    except ProxyError as error:
+        return Result(str(error))
+
+
+async def check_port(host: str, port: int, timeout: float) -> Result:
+    try:
+        sock = await Upstream(host, port).try_connect(timeout)
+    except OSError as error:
+        return Result(describe(error), False if isinstance(error, ConnectionRefusedError) else None)
+    if sock is None:
+        return Result(f"no answer within {timeout:g} s")
+    sock.close()
+    return Result(port_open=True)
+
+
+async def speaks_http2(where: HttpGet | TcpSocket) -> bool:
+    """Whether the app answers HTTP/2's greeting. No request is sent."""
+    from queueproxy.relay.http2.session import GREETING, is_greeting
+
+    with suppress(OSError):
+        reader, writer = await asyncio.open_connection(where.host, where.port)
+        try:
+            writer.write(GREETING)
+            return is_greeting(await reader.read(9))
+        finally:
+            writer.close()
+    return False
+
+
+async def _fetch_once(upstream: Upstream, request: Request, body: bytes = b"") -> Answer:
+    try:
+        return await fetch(upstream, request, body)
+    finally:
+        upstream.close()
+
+
+async def _check_http(action: HttpGet, http2: bool) -> str:
+    https, port, target = action.https, action.port, action.path
+    for _ in range(_MAX_REDIRECTS):
+        tls = _unverified_tls() if https else None
+        upstream = Upstream(action.host, port, http2=http2 and not https, tls=tls)
+        path = quote(target.partition("#")[0], safe=_URL_PUNCTUATION).encode()
+        answer = await _fetch_once(upstream, Request(b"GET", path, _headers(action, upstream)))
+        location = answer.headers.get(b"location").decode(errors="replace")
+        if answer.status not in _REDIRECTS or not location:
+            return "" if 200 <= answer.status < 400 else f"status {answer.status}"
+        try:
+            here = f"http{'s' * https}://{upstream.authority.decode()}{target}"
+            url = urlsplit(urljoin(here, location))
+            if url.hostname != action.host.lower():
+                return ""  # The kubelet passes a redirect to another host without following it.
+            https = url.scheme == "https"
+            port = url.port or (443 if https else 80)
+        except ValueError:
+            return "a redirect with a malformed Location"
+        target = (url.path or "/") + (f"?{url.query}" if url.query else "")
+    return f"stopped after {_MAX_REDIRECTS} redirects"
+
+
+def _headers(action: HttpGet, upstream: Upstream) -> Headers:
+    headers = Headers((name.encode(), value.encode()) for name, value in action.headers)
+    for name, default in ((b"User-Agent", USER_AGENT), (b"Accept", b"*/*")):
+        if name.lower() not in headers.fields:
+            headers.add(name, default)
+        elif not headers.get(name.lower()):
+            headers.take(name.lower())
+    if not upstream.http2:
+        headers.set(b"Connection", b"close")
+    return headers
+
+
+@cache
+def _unverified_tls() -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    return context
+
+
+async def _check_grpc(action: Grpc) -> str:
+    message = protobuf.bytes_field(1, action.service.encode())
+    body = b"\0" + len(message).to_bytes(4) + message
+    fields = (b"content-type", b"application/grpc"), (b"te", b"trailers")
+    headers = Headers((*fields, (b"user-agent", USER_AGENT)))
+    request = Request(b"POST", b"/grpc.health.v1.Health/Check", headers, len(body))
+    answer = await _fetch_once(Upstream(action.host, action.port, http2=True), request, body)
+    code = answer.trailers.get(b"grpc-status") or answer.headers.get(b"grpc-status")
+    if not code:
+        return f"the answer is not gRPC (status {answer.status})"
+    if code != b"0":
+        return f"the health call failed with gRPC status {code[:8].decode(errors='replace')}"
+    # The answer's one field is a small number: its tag, then a byte. Zero is left out.
+    status = answer.body[6] if answer.body[5:6] == b"\x08" and len(answer.body) > 6 else 0
+    return "" if status == 1 else f"the service is {_GRPC_STATUSES.get(status, status)}"
+
+
+async def _check_exec(action: Exec) -> str:
+    """Its output is left out: a failure's text reaches callers, and output may hold secrets."""
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *action.command,
+            env=action.env,
+            cwd=action.cwd,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.DEVNULL,
+            stderr=asyncio.subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    except OSError as error:
+        return f"cannot run it: {error.strerror}"
+    try:
+        code = await process.wait()
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return f"exit code {code}" if code else ""
