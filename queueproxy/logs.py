@@ -100,6 +100,14 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._writer.write(self.format(record))
 
+    def flush(self) -> None:
+        self._writer.flush()
+
+
+def flush() -> None:
+    for handler in logging.getLogger().handlers:
+        handler.flush()
+
 
 def configure(
     program: str, level: int, style: str = "auto", fields: Mapping[str, str] | None = None

@@ -1,0 +1,47 @@
+"""The `activator` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import sys
+from importlib import import_module
+
+from queueproxy import __version__, process
+
+# Only the one that is asked for is imported.
+_COMMANDS = {
+    "serve": ("activator.local.serve", "run Knative Services, or a command, on this machine"),
+    "check": ("activator.local.check", "check manifests and explain what they will do"),
+    "status": ("activator.local.status", "show the state of a running `activator serve`"),
+    "static": ("activator.static", "hold requests for sidecars at fixed addresses"),
+    "kubernetes": ("activator.kube.command", "replace Knative's activator in a cluster"),
+    "webhook": ("activator.kube.webhook", "tell each pod's sidecar of its startup probes"),
+}
+_TAKE_A_COMMAND = ("serve", "check")
+
+
+def main() -> int:
+    return process.guard("activator", lambda: _run(sys.argv[1:]))
+
+
+def _run(words: list[str]) -> int:
+    name = words[0] if words else ""
+    command: list[str] = []
+    if name in _TAKE_A_COMMAND and "--" in words:
+        split = words.index("--")
+        words, command = words[:split], words[split + 1 :]
+
+    parser = argparse.ArgumentParser(
+        "activator", description="Holds requests until a replica is ready to take them."
+    )
+    parser.add_argument("--version", action="version", version=f"activator {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for each, (path, summary) in _COMMANDS.items():
+        description = f"{summary[0].upper()}{summary[1:]}."
+        subparser = subparsers.add_parser(
+            each, help=summary, description=description, allow_abbrev=False
+        )
+        if each == name:
+            module = import_module(path)
+            module.add_arguments(subparser)
+            subparser.set_defaults(run=module.run, command=command)
+    args = parser.parse_args(words)
+    return int(args.run(args))

@@ -1,0 +1,74 @@
+"""Probing a sidecar as Knative's activator does, but hearing of readiness within milliseconds.
+
+Both Knative's sidecar and ours keep a probe waiting while they check their app, so asking again
+as soon as one is answered leaves no gap.
+"""
+
+import asyncio
+import re
+from time import monotonic
+from typing import NamedTuple
+
+from queueproxy.headers import CONCURRENCY, STARTUP_PROBES, STATE
+from queueproxy.network_probe import ACTIVATOR_AGENT
+from queueproxy.probes.health import Phase, eager_interval
+from queueproxy.relay.errors import ProxyError
+from queueproxy.relay.fetch import fetch
+from queueproxy.relay.message import Field, Headers, Request
+from queueproxy.relay.upstream import Upstream
+
+CONNECT_SECONDS = 2  # A sidecar always accepts, so one that does not is gone.
+
+_PROBE_SECONDS = 2
+_LONGEST_PAUSE_SECONDS = 0.2
+_PROBE_FIELDS = ((b"User-Agent", ACTIVATOR_AGENT), (b"K-Network-Probe", b"queue"))
+_DETAILS = re.compile(rb'details="((?:[^"\\]|\\.)*)"')
+
+
+class Report(NamedTuple):
+    """What one probe showed. Only our own sidecar tells the last three."""
+
+    problem: str  # Empty when it is ready.
+    status: int = 0  # 0 if nothing answered.
+    startup_failed: bool = False
+    startup_probes: int | None = None  # How many it enforces.
+    concurrency: int | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.startup_probes is not None
+
+
+async def probe(upstream: Upstream, fields: tuple[Field, ...] = ()) -> Report:
+    """`upstream` must be cleartext HTTP/1, as Knative's probes always are."""
+    request = Request(b"GET", b"/healthz", Headers((*_PROBE_FIELDS, *fields)))
+    try:
+        async with asyncio.timeout(_PROBE_SECONDS):
+            status, headers, body, _ = await fetch(upstream, request)
+    except TimeoutError:
+        return Report(f"no answer within {_PROBE_SECONDS} s")
+    except ProxyError as error:
+        return Report(str(error))
+    return Report(
+        "" if (status, body) == (200, b"queue") else _problem(status, headers),
+        status,
+        headers.get(STATE.lower()) == Phase.FAILED.value.encode(),
+        _number(headers, STARTUP_PROBES),
+        _number(headers, CONCURRENCY),
+    )
+
+
+async def pause_between_probes(unready_since: float, probe_began: float) -> None:
+    interval = min(eager_interval(probe_began - unready_since), _LONGEST_PAUSE_SECONDS)
+    await asyncio.sleep(max(probe_began + interval - monotonic(), 0))
+
+
+def _problem(status: int, headers: Headers) -> str:
+    if details := _DETAILS.search(headers.get(b"proxy-status")):
+        return re.sub(rb"\\(.)", rb"\1", details[1]).decode(errors="replace") or "not ready"
+    return "it does not answer as a sidecar" if status == 200 else f"status {status}"
+
+
+def _number(headers: Headers, name: bytes) -> int | None:
+    value = headers.get(name.lower())[:9]
+    return int(value) if value.isdigit() else None

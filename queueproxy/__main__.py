@@ -1,0 +1,5 @@
+import sys
+
+from queueproxy.cli import main
+
+sys.exit(main())

@@ -1,0 +1,61 @@
+"""How either program runs as a process: its loop, its signals, and its last words."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+
+import uvloop
+
+from queueproxy import logs
+from queueproxy.relay.server import ListenError
+from queueproxy.settings import SettingError
+
+log = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def guard(program: str, main: Callable[[], int]) -> int:
+    """Run a command. A mistake of the user's ends it with one line, and no traceback."""
+    # Process 1 ignores a signal that has no handler, and imports take a while.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+    try:
+        return main()
+    except (SettingError, ListenError) as error:
+        logs.flush()
+        print(f"{program}: {error}", file=sys.stderr)
+        return 1
+
+
+def run(serve: Callable[[asyncio.Event], Coroutine[None, None, None]]) -> int:
+    """Run `serve(stop)` on uvloop. A first SIGTERM or SIGINT sets `stop`; a second ends it all."""
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))
+    # Requests are freed by their reference counts, so frequent collections would find nothing.
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+    async def main() -> None:
+        stop = asyncio.Event()
+        for number in _STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, _on_signal, stop)
+        await serve(stop)
+
+    uvloop.run(main())
+    return 0
+
+
+def _on_signal(stop: asyncio.Event) -> None:
+    if stop.is_set():
+        log.warning("second signal: exiting at once")
+        logs.flush()
+        os._exit(1)
+    stop.set()

@@ -1,0 +1,1 @@
+"""The sidecar program: what Knative expects of its queue-proxy."""

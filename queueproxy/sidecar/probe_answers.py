@@ -1,0 +1,64 @@
+"""Our answers to the probes that the kubelet, activators and the ingress send to the main port."""
+
+import asyncio
+
+from queueproxy.headers import CONCURRENCY, NETWORK_PROBE, STARTUP_PROBES, STATE
+from queueproxy.network_probe import ACTIVATOR_AGENT, KUBELET_AGENT, TEXT, echo_hash
+from queueproxy.probes.health import Phase
+from queueproxy.relay.errors import BadMessage, Unavailable
+from queueproxy.relay.exchange import Exchange
+from queueproxy.relay.message import Headers
+from queueproxy.relay.server import Server
+from queueproxy.sidecar.gate import Gate
+
+_AGENTS = (KUBELET_AGENT, ACTIVATOR_AGENT, b"Knative-Autoscaling-Probe")
+
+# A probe waits for the app, so that its sender hears of readiness the moment it comes.
+# Knative's activator gives up after 300 ms.
+_PATIENCE_SECONDS = 0.25
+
+
+def is_probe(headers: Headers) -> bool:
+    return headers.get(b"user-agent").startswith(_AGENTS) or headers.get(NETWORK_PROBE) == b"probe"
+
+
+class ProbeAnswers:
+    def __init__(self, server: Server, gate: Gate, concurrency: int) -> None:
+        self._server = server
+        self._gate = gate
+        self._concurrency = concurrency
+        self._pending: set[asyncio.Task[None]] = set()
+
+    def answer(self, exchange: Exchange) -> None:
+        headers = exchange.request.headers
+        agent, asked_for = headers.get(b"user-agent"), headers.get(NETWORK_PROBE)
+        if self._server.draining:
+            exchange.fail(Unavailable("shutting down"))
+        elif not agent.startswith(_AGENTS):
+            echo_hash(exchange)
+        elif asked_for != b"queue":
+            shown = asked_for.decode(errors="replace")
+            reason = f"unexpected probe header value: {shown}"
+            exchange.fail(BadMessage(reason, body=f"{reason}\n"))
+        else:
+            task = asyncio.create_task(self._tell_readiness(exchange, agent))
+            self._pending.add(task)
+            task.add_done_callback(self._pending.discard)
+
+    async def _tell_readiness(self, exchange: Exchange, agent: bytes) -> None:
+        prober = self._gate.prober
+        await prober.ask(_PATIENCE_SECONDS)
+        about_us = (
+            (STARTUP_PROBES, b"%d" % self._gate.startup_probes),
+            (CONCURRENCY, b"%d" % self._concurrency),
+        )
+        # The kubelet has the user's failureThreshold too, and it must be applied only once.
+        for_kubelet = agent.startswith(KUBELET_AGENT)
+        if self._server.draining:
+            exchange.fail(Unavailable("shutting down"))
+        elif prober.health.is_passing() if for_kubelet else prober.phase is Phase.READY:
+            exchange.respond(200, b"queue", (*TEXT, *about_us))
+        else:
+            why = Unavailable(prober.explain()).proxy_status(exchange.proxy)
+            state = (STATE, prober.phase.value.encode())
+            exchange.respond(503, b"", (*about_us, state, why))

@@ -1,0 +1,49 @@
+"""What the autoscaler scrapes: the load in the last whole second."""
+
+import asyncio
+from time import monotonic
+
+from queueproxy.headers import PROXY_REQUEST
+from queueproxy.load import NO_LOAD, LoadMeter, encode_stat
+from queueproxy.relay.exchange import Exchange
+
+_WINDOW_SECONDS = 1
+
+
+class Stats:
+    """An observer of the sidecar's Admission, so waiting requests count too."""
+
+    def __init__(self, pod: str, now: float) -> None:
+        self._pod = pod
+        self._started = now
+        self._all = LoadMeter(now)
+        self._proxied = LoadMeter(now)
+        self._report = encode_stat(pod, NO_LOAD)
+
+    def arrived(self, exchange: Exchange) -> None:
+        self._all.enter(exchange.arrived)
+        if _is_proxied(exchange):
+            self._proxied.enter(exchange.arrived)
+
+    def finished(self, exchange: Exchange, now: float) -> None:
+        self._all.leave(now)
+        if _is_proxied(exchange):
+            self._proxied.leave(now)
+
+    def close_window(self, now: float) -> bytes:
+        load, proxied = self._all.close_window(now), self._proxied.close_window(now)
+        self._report = encode_stat(self._pod, load, proxied, now - self._started)
+        return self._report
+
+    async def run(self) -> None:
+        while True:
+            into_window = (monotonic() - self._started + 0.01) % _WINDOW_SECONDS
+            await asyncio.sleep(_WINDOW_SECONDS - into_window + 0.01)  # Without drift.
+            self.close_window(monotonic())
+
+    def answer(self, exchange: Exchange) -> None:
+        exchange.respond(200, self._report, ((b"Content-Type", b"application/protobuf"),))
+
+
+def _is_proxied(exchange: Exchange) -> bool:
+    return exchange.request.headers.get(PROXY_REQUEST) == b"activator"

@@ -1,0 +1,76 @@
+import asyncio
+
+import pytest
+import uvloop
+from hypothesis import HealthCheck, settings
+
+from tests.support.app import App
+from tests.support.programs import Programs
+from tests.support.proxy import Proxy
+from tests.support.wire import ScriptedApp
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture
+async def programs():
+    programs = Programs()
+    yield programs
+    await programs.close()
+
+
+@pytest.fixture
+async def make_app():
+    """Makes apps that are not listening yet."""
+    apps = []
+
+    def make(**options):
+        apps.append(App(**options))
+        return apps[-1]
+
+    yield make
+    for app in apps:
+        await app.stop()
+
+
+@pytest.fixture
+async def app(make_app):
+    return await make_app().start()
+
+
+@pytest.fixture
+async def scripted():
+    app = await ScriptedApp().start()
+    yield app
+    app.stop()
+
+
+@pytest.fixture
+async def make_proxy():
+    """Makes relays in this loop. An exception in any of their callbacks fails the test."""
+    proxies, errors = [], []
+    asyncio.get_running_loop().set_exception_handler(lambda loop, context: errors.append(context))
+
+    async def make(**options):
+        proxies.append(await Proxy(**options).start())
+        return proxies[-1]
+
+    yield make
+    for proxy in proxies:
+        await proxy.stop()
+    assert not errors
+
+
+@pytest.fixture
+async def proxy(make_proxy, scripted):
+    """A relay in front of the scripted app."""
+    proxy = await make_proxy()
+    proxy.add_app(scripted.port)
+    return proxy

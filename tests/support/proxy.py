@@ -1,0 +1,53 @@
+"""The relay and the queue in the test's own loop, without either program around them."""
+
+from queueproxy.admission import Admission
+from queueproxy.balancer import Replica
+from queueproxy.relay.limits import DEFAULT_LIMITS
+from queueproxy.relay.server import Server
+from queueproxy.relay.timeouts import Timeouts
+from queueproxy.relay.upstream import Upstream
+from tests.support.waiting import until
+from tests.support.wire import Wire
+
+
+class Proxy:
+    """It holds every request until `add_app`."""
+
+    def __init__(self, *, timeouts=None, limits=DEFAULT_LIMITS, **admission):
+        self.finished_exchanges = []
+        self.admission = Admission(timeouts or Timeouts(), observers=[self], **admission)
+        self.server = Server("queueproxy", self.admission.admit, limits)
+        self._upstreams = []
+        self._wires = []
+
+    def arrived(self, exchange):
+        pass
+
+    def finished(self, exchange, now):
+        self.finished_exchanges.append(exchange)
+
+    async def start(self):
+        self.port = await self.server.listen("127.0.0.1", 0)
+        return self
+
+    def add_app(self, port, **options):
+        replica = Replica(Upstream("127.0.0.1", port, **options))
+        self._upstreams.append(replica.upstream)
+        self.admission.add(replica)
+        return replica
+
+    async def connect(self):
+        self._wires.append(await Wire.connect(self.port))
+        return self._wires[-1]
+
+    async def stop(self):
+        """Also checks that nothing has leaked once the callers are gone."""
+        for wire in self._wires:
+            if not wire.writer.transport.is_closing():
+                wire.reset()
+        await until(lambda: not self.server.connections)
+        await until(lambda: not self.admission.in_flight and not self.admission.waiting)
+        await self.server.close()
+        for upstream in self._upstreams:
+            upstream.close()
+        assert not self.server.deadlines.watched
