@@ -2,12 +2,12 @@
 
 import asyncio
 
-from queueproxy.headers import CONCURRENCY, NETWORK_PROBE, STARTUP_PROBES, STATE
+from queueproxy.headers import CONCURRENCY, NETWORK_HASH, NETWORK_PROBE, STARTUP_PROBES, STATE
 from queueproxy.network_probe import ACTIVATOR_AGENT, KUBELET_AGENT, TEXT, echo_hash
 from queueproxy.probes.health import Phase
 from queueproxy.relay.errors import BadMessage, Unavailable
 from queueproxy.relay.exchange import Exchange
-from queueproxy.relay.message import Headers
+from queueproxy.relay.message import Field, Headers
 from queueproxy.relay.server import Server
 from queueproxy.sidecar.gate import Gate
 
@@ -35,7 +35,10 @@ class ProbeAnswers:
         if self._server.draining:
             exchange.fail(Unavailable("shutting down"))
         elif not agent.startswith(_AGENTS):
-            echo_hash(exchange)
+            if route_hash := headers.get(NETWORK_HASH):
+                exchange.respond(200, fields=((b"K-Network-Hash", route_hash), *self._about_us()))
+            else:
+                echo_hash(exchange)  # Refuses it.
         elif asked_for != b"queue":
             shown = asked_for.decode(errors="replace")
             reason = f"unexpected probe header value: {shown}"
@@ -48,10 +51,7 @@ class ProbeAnswers:
     async def _tell_readiness(self, exchange: Exchange, agent: bytes) -> None:
         prober = self._gate.prober
         await prober.ask(_PATIENCE_SECONDS)
-        about_us = (
-            (STARTUP_PROBES, b"%d" % self._gate.startup_probes),
-            (CONCURRENCY, b"%d" % self._concurrency),
-        )
+        about_us = self._about_us()
         # The kubelet has the user's failureThreshold too, and it must be applied only once.
         for_kubelet = agent.startswith(KUBELET_AGENT)
         if self._server.draining:
@@ -62,3 +62,11 @@ class ProbeAnswers:
             why = Unavailable(prober.explain()).proxy_status(exchange.proxy)
             state = (STATE, prober.phase.value.encode())
             exchange.respond(503, b"", (*about_us, state, why))
+
+    def _about_us(self) -> tuple[Field, ...]:
+        """Also on the ingress's probe, which an activator can send without waking a stock
+        sidecar's polling of its app."""
+        return (
+            (STARTUP_PROBES, b"%d" % self._gate.startup_probes),
+            (CONCURRENCY, b"%d" % self._concurrency),
+        )

@@ -1,0 +1,38 @@
+import datetime
+import ssl
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+
+NAME = "kn-user-default"
+
+
+class KeyPair:
+    """Self-signed, for the name that Knative's activator expects."""
+
+    def __init__(self, *, use_rsa=False):
+        key = rsa.generate_private_key(65537, 2048) if use_rsa else None
+        key = key or ec.generate_private_key(ec.SECP256R1())
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, NAME)])
+        now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+        serial = x509.random_serial_number()
+        certificate = (
+            x509.CertificateBuilder(name, name, key.public_key(), serial, now - day, now + day)
+            .add_extension(x509.SubjectAlternativeName([x509.DNSName(NAME)]), critical=False)
+            .sign(key, hashes.SHA256())
+        )
+        pem = serialization.Encoding.PEM
+        self.certificate = certificate.public_bytes(pem)
+        self.key = key.private_bytes(
+            pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        )
+
+    def write(self, folder):
+        (folder / "tls.crt").write_bytes(self.certificate)
+        (folder / "tls.key").write_bytes(self.key)
+        return self
+
+    def client(self):
+        """A context that trusts this pair alone."""
+        return ssl.create_default_context(cadata=self.certificate.decode())
