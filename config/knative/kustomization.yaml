@@ -1,14 +1,16 @@
-# Switches an installed Knative Serving over. Name your images below, then:
+# Knative Serving with our activator, sidecar and webhook. Put your release's serving-core.yaml in
+# config/stock and name your images below, then: kubectl apply -k config/knative
 #
-#   kubectl apply --server-side --force-conflicts --field-manager queueproxy -k config/knative
-#
-# serving.yaml holds parts of Knative's own objects. Never apply it without --server-side, and
-# never `kubectl delete` it. The way back is config/stock.
+# This includes Knative itself, so `kubectl delete -k` would uninstall that. The way back is
+# config/stock.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - serving.yaml
+  - ../stock
   - ../webhook
+patches:
+  - path: activator.yaml
+  - path: sidecar.yaml
 configurations:
   - image-fields.yaml
 images:

@@ -1,4 +1,4 @@
-# Only the fields that change. Resources, RBAC, the HPA and the Service stay as installed.
+# Its resources, RBAC, HPA and Service stay as Knative has them.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -16,14 +16,6 @@ spec:
             periodSeconds: 1
             failureThreshold: 600
           readinessProbe:
-            httpGet: {path: /readyz, port: 8012}
+            httpGet: {path: /readyz}
           livenessProbe:
-            httpGet: {path: /livez, port: 8012}
----
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: config-deployment
-  namespace: knative-serving
-data:
-  queue-sidecar-image: queueproxy-sidecar
+            httpGet: {path: /livez}
