@@ -11,21 +11,18 @@ import base64
 import json
 import logging
 import os
-import signal
 import ssl
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NoReturn
 from urllib.parse import quote
 
-import uvloop
 from aiohttp import web
 
 from activator.kube import webhook_certificate
 from activator.kube.api import Access, Api, ApiError, Object
 from activator.kube.webhook_mutation import KnativePod
 from activator.readiness import AnnotationError
-from queueproxy import logs
+from queueproxy import logs, process
 
 PORT = 8443
 MAX_REVIEW_BYTES = 8 << 20  # The API server takes objects of up to 3 MiB.
@@ -47,20 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     logs.configure("webhook", logging.INFO)
     try:
-        uvloop.run(_serve_until_signalled(Api(Access.in_cluster(os.environ)), args.namespace))
-    except (OSError, ValueError) as error:
-        log.error("cannot start: %s", error)
-        return 1
-    return 0
+        api = Api(Access.in_cluster(os.environ))
+        return process.run(lambda stop: _serve_until(stop, api, args.namespace))
+    except* (OSError, ValueError) as errors:
+        log.error("cannot start: %s", errors.exceptions[0])
+    return 1
 
 
-async def _serve_until_signalled(api: Api, namespace: str) -> None:
-    async with api:
-        serving = asyncio.create_task(serve(api, namespace, host=None, port=PORT))
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
-        with suppress(asyncio.CancelledError):
-            await serving
+async def _serve_until(stop: asyncio.Event, api: Api, namespace: str) -> None:
+    async with api, asyncio.TaskGroup() as tasks:
+        serving = tasks.create_task(serve(api, namespace, host=None, port=PORT))
+        await stop.wait()
+        serving.cancel()
 
 
 async def serve(api: Api, namespace: str, host: str | None, port: int) -> NoReturn:

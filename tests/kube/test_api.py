@@ -1,5 +1,4 @@
 import asyncio
-import socket
 from contextlib import AsyncExitStack, aclosing
 
 import pytest
@@ -8,6 +7,7 @@ from aiohttp.test_utils import RawTestServer
 
 from activator.kube import api as api_module
 from activator.kube.api import Access, Api, ApiError
+from tests.support.ports import free_port
 
 
 @pytest.fixture
@@ -82,11 +82,9 @@ async def test_a_bad_answer_is_an_api_error(api_served_by, status, body, error_s
 
 
 async def test_a_refused_connection_is_an_api_error_with_no_status():
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        async with Api(Access(f"http://127.0.0.1:{closed.getsockname()[1]}")) as api:
-            with pytest.raises(ApiError) as caught:
-                await api.request("GET", "/")
+    async with Api(Access(f"http://127.0.0.1:{free_port()}")) as api:
+        with pytest.raises(ApiError) as caught:
+            await api.request("GET", "/")
     assert caught.value.status is None
 
 

@@ -2,7 +2,6 @@ import asyncio
 import base64
 import copy
 import json
-import socket
 import ssl
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -10,13 +9,15 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer, TestClient, TestServer
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from activator.kube import webhook
 from activator.kube.api import Access, Api, ApiError
 from activator.kube.webhook_certificate import CONFIGURATION, reconcile
 from activator.kube.webhook_mutation import KnativePod
+from tests.support.ports import free_port
+from tests.support.waiting import until
 
 SECRET = "/api/v1/namespaces/system/secrets/queueproxy-webhook"
 REVISION = "/apis/serving.knative.dev/v1/namespaces/shop/revisions/cart-00001"
@@ -151,7 +152,6 @@ async def test_admitting_twice_changes_nothing_more(client):
     assert await admit(client, once) == once
 
 
-@settings(derandomize=True, max_examples=50, deadline=None, database=None)
 @given(st.lists(st.sampled_from(["$", "$(HOME)", "\\", '"', "é", "u0024"])).map("".join))
 def test_a_probes_text_is_out_of_reach_of_the_kubelets_expansion(text):
     probe = {"httpGet": {"port": 8080, "httpHeaders": [{"name": "Key", "value": text}]}}
@@ -290,25 +290,27 @@ async def test_a_damaged_secret_is_replaced(api, objects, damaged):
 
 async def test_the_server_waits_for_its_secret_and_follows_it(api, objects, monkeypatch, caplog):
     async def trusted_with_other_than(previous):
-        while True:
-            await asyncio.sleep(0.01)
-            with suppress(KeyError, ConnectionError):
-                bundle = published(objects)
-                if bundle != previous and await is_trusted(port, bundle):
-                    return bundle
+        with suppress(KeyError, ConnectionError):
+            bundle = published(objects)
+            return bundle != previous and await is_trusted(port, bundle) and bundle
 
     monkeypatch.setattr(webhook, "CHECK_PERIOD", 0.01)
     monkeypatch.setattr(webhook, "RETRY_PERIOD", 0.01)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     secret = objects.pop(SECRET)
     async with asyncio.TaskGroup() as tasks:
         serving = tasks.create_task(webhook.serve(api, "system", "127.0.0.1", port))
-        while "404 not found" not in caplog.text:
-            await asyncio.sleep(0.01)
+        await until(lambda: "404 not found" in caplog.text)
         objects[SECRET] = secret
-        first = await trusted_with_other_than(None)
+        first = await until(lambda: trusted_with_other_than(None))
         del objects[SECRET]["data"]
-        await trusted_with_other_than(first)
+        await until(lambda: trusted_with_other_than(first))
         assert not await is_trusted(port, first)
         serving.cancel()
+
+
+async def test_outside_a_pod_the_command_says_so_and_fails(programs):
+    program = await programs.run("activator", "webhook", env={"KUBERNETES_SERVICE_HOST": ""})
+    assert await program.exit_code() == 1
+    (message,) = program.messages
+    assert message.startswith("cannot start: not in a Kubernetes pod")
