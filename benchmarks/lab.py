@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Coroutine, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -99,9 +99,14 @@ class Process(subprocess.Popen[bytes]):
     def reset_peak_memory(self) -> None:
         Path(f"/proc/{self.pid}/clear_refs").write_text("5")
 
-    def descriptors(self) -> int:
+    def descriptors(self) -> list[str]:
+        """What each one refers to: a path, or a name such as socket:[INODE]."""
         self.check_alive()
-        return len(os.listdir(f"/proc/{self.pid}/fd"))
+        targets = []
+        for link in Path(f"/proc/{self.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                targets.append(os.readlink(link))
+        return targets
 
     def _status_mb(self, field: str) -> float:
         self.check_alive()

@@ -116,7 +116,8 @@ async def _hold(program: str, count: int, *, cancel: bool) -> tuple[float, float
         await proxy.listening(rig.port)
         await asyncio.sleep(0.3)
         proxy.reset_peak_memory()
-        memory, cpu, descriptors = proxy.memory_mb(), proxy.cpu_seconds(), proxy.descriptors()
+        memory, cpu = proxy.memory_mb(), proxy.cpu_seconds()
+        descriptors = len(proxy.descriptors()) + 1  # A probe may have one open.
         paths = [b"/held/%d" % n for n in range(count)]
         streams = [await rig.send(b"GET", path) for path in paths]
         await _settled(proxy)
@@ -127,8 +128,7 @@ async def _hold(program: str, count: int, *, cancel: bool) -> tuple[float, float
             for stream in reversed(streams):  # The worst order for a queue that is searched.
                 stream.connection.transport.close()
             await _settled(proxy)
-            # A probe may have one open.
-            await until(lambda: proxy.descriptors() <= descriptors + 1, "the sockets to close", 10)
+            await until(lambda: len(proxy.descriptors()) <= descriptors, "the sockets to close", 10)
             await rig.warm_up()
         else:
             await rig.start_app()

@@ -152,6 +152,11 @@ def test_a_kill_does_not_excuse_more_unseen_requests_than_its_victim_had_slots()
     assert [each.what for each in judge(lost, {}, [KILL], limit=8)] == ["wrongly failed"]
 
 
+def test_a_kill_does_not_excuse_a_request_that_the_proxy_admits_it_never_sent():
+    refused = Outcome(1, Kind.POST, False, 9, 12, Result.FAILED, 0, "x; error=connection_refused")
+    assert [each.what for each in judge([refused], {}, [KILL], limit=8)] == ["wrongly failed"]
+
+
 def test_a_request_before_startup_or_from_nobody_is_caught():
     outcome = Outcome(1, Kind.GET, False, 0, 1, Result.ANSWERED, SURVIVOR)
     entries = {1: [(SURVIVOR, Mark.SEEN), (SURVIVOR, Mark.TOO_EARLY)], 2: [(SURVIVOR, Mark.SEEN)]}

@@ -17,12 +17,14 @@ from pathlib import Path
 
 from benchmarks import programs
 from benchmarks.chaos import ledger
+from benchmarks.chaos.clients import CALLERS
 from benchmarks.chaos.verdict import Kill
 from benchmarks.lab import LOOPBACK, ROOT, Failed, Lab, Process, until
 
 Fault = Callable[[], Awaitable[None]]
 
 _REPLICAS = 3
+_ESTABLISHED = "01"
 _READINESS_PROBE = {"httpGet": {"path": "/ready"}, "periodSeconds": 1, "failureThreshold": 1}
 
 
@@ -56,6 +58,9 @@ class Chain(ABC):
 
     @abstractmethod
     def faults(self) -> list[Fault]: ...
+
+    def descriptors(self, process: Process) -> int:
+        return len(process.descriptors())
 
     async def _serving(self, candidates: Callable[[], list[int]]) -> int:
         """One of these apps that has just been given a request."""
@@ -226,6 +231,17 @@ class Static(Chain):
 
     def faults(self) -> list[Fault]:
         return [self.kill_app, self.kill_sidecar, self.kill_pod, self.freeze, self.roll, self.zero]
+
+    def descriptors(self, process: Process) -> int:
+        """Not counting the activator's pool of connections to the sidecar that stays."""
+        targets = process.descriptors()
+        address = f":{self._pods[0].port:04X}"
+        pooled = {
+            f"socket:[{row[9]}]"
+            for row in map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+            if row[3] == _ESTABLISHED and (row[1].endswith(address) or row[2].endswith(address))
+        }
+        return len(targets) - min(len(pooled.intersection(targets)), CALLERS + 1)
 
     async def kill_app(self) -> None:
         pod = await self._pick(self._pods)

@@ -33,7 +33,7 @@ async def run(chain: Chain, seed: int, requests: int, rounds: int, repeats: int)
     clients = Clients(chain.port, seed, tunnels=not chain.h2c)
     await chain.start()
     for name, process in chain.lasting.items():
-        report.descriptors[name] = [await _fewest_descriptors(process)]
+        report.descriptors[name] = [await _fewest_descriptors(chain, process)]
         report.memory[name] = []
     try:
         for number in range(1, rounds + 1):
@@ -78,18 +78,18 @@ async def _take_stock(chain: Chain, report: Report) -> None:
     for name, process in chain.lasting.items():
         history = report.descriptors[name]
         deadline = time.monotonic() + 10  # Time to close them; _leaks() judges what is left.
-        while (count := await _fewest_descriptors(process)) > history[0]:
+        while (count := await _fewest_descriptors(chain, process)) > history[0]:
             if time.monotonic() > deadline:
                 break
         history.append(count)
         report.memory[name].append(process.memory_mb())
 
 
-async def _fewest_descriptors(process: Process) -> int:
+async def _fewest_descriptors(chain: Chain, process: Process) -> int:
     """Probes come and go, so look several times."""
     counts = []
-    for _ in range(30):
-        counts.append(process.descriptors())
+    for _ in range(12):
+        counts.append(chain.descriptors(process))
         await asyncio.sleep(0.007)
     return min(counts)
 

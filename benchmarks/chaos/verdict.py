@@ -5,6 +5,7 @@ replica. The ledger cannot show a request that the victim had been sent but had 
 those are excused too, though no more of them than the victim had slots.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from dataclasses import dataclass
 from benchmarks.chaos.clients import Outcome, Result
 from benchmarks.chaos.ledger import Entries, Mark
 from benchmarks.chaos.orders import Kind
+
+# Of RFC 9209's errors, only these two say that a connection broke under a request.
+_NEVER_SENT = re.compile("error=(?!connection_terminated|http_response_incomplete)")
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ def judge(
         faults = set(_faults(outcome, seen_by, during))
         faults.update(mark.name.lower().replace("_", " ") for _, mark in marks if mark)
         for fault in sorted(faults):
-            yield Violation(fault, _describe(outcome, seen_by))
+            yield Violation(fault, _describe(outcome, seen_by, kills))
         # Of two pipelined requests, the second goes down with the first one's connection.
         lost_alone = outcome.result is Result.FAILED and outcome.kind is not Kind.PIPELINED
         if lost_alone and during and not seen_by:
@@ -74,15 +78,22 @@ def _faults(outcome: Outcome, seen_by: list[int], during: list[Kill]) -> Iterato
         if outcome.replica not in seen_by:
             yield "misdelivered"
     elif outcome.result is Result.FAILED:
-        if survivors or not during:
+        # An idempotent request's error may be that of a second attempt, after one at the victim.
+        never_sent = not outcome.kind.idempotent and _NEVER_SENT.search(outcome.detail)
+        if survivors or not during or never_sent:
             yield "wrongly failed"
     elif outcome.result is not Result.LEFT:
         yield outcome.result.value
 
 
-def _describe(outcome: Outcome, seen_by: list[int]) -> str:
+def _describe(outcome: Outcome, seen_by: list[int], kills: Sequence[Kill]) -> str:
+    nearby = "".join(
+        f", {kill.replica} killed from {kill.signalled:.3f} to {kill.dead:.3f}"
+        for kill in kills
+        if kill.signalled <= outcome.ended and kill.dead >= outcome.began - 1
+    )
     return (
         f"request {outcome.number} ({outcome.kind.name}, HTTP/{2 if outcome.h2 else 1.1}) from "
-        f"{outcome.began:.3f} to {outcome.ended:.3f}, seen by {seen_by or 'no app'}: "
+        f"{outcome.began:.3f} to {outcome.ended:.3f}, seen by {seen_by or 'no app'}{nearby}: "
         f"{outcome.result.value} {outcome.detail}"
     ).rstrip()
