@@ -173,7 +173,7 @@ class Admission:
         headers = exchange.request.headers
         if exchange.may_hand_back:
             del headers.fields[HAND_BACK]
-        exchange.may_hand_back = replica.hands_back and exchange.stays_replayable
+        exchange.may_hand_back = replica.hands_back
         if exchange.may_hand_back:
             headers.fields[HAND_BACK] = patience if len(self.replicas) > 1 else _SOME_PATIENCE
         for name, value in replica.fields:

@@ -9,7 +9,7 @@ Invariants:
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol
@@ -36,9 +36,12 @@ CALLER_LEFT = 499  # nginx's status for it, which dashboards know.
 HAND_BACK = b"queueproxy-hand-back"
 # On the 503 that returns it: "busy" or "unready".
 HANDED_BACK = b"queueproxy-handed-back"
+# On a 102: this request will not come back, so a body too large to keep may now follow.
+_TAKEN = b"queueproxy-taken"
 
 _MAX_RESENDS = 3
 _CONTINUE_SECONDS = 1
+_TAKEN_SECONDS = 2
 _LATE_UPLOAD_SECONDS = 5
 
 
@@ -108,7 +111,7 @@ class Exchange:
         self.maybe_seen = False  # By the app, on an earlier try.
         self.may_hand_back = False  # We told the callee that it may return the request.
         self.patience: float | None = None  # The caller wants it back after a wait this long.
-        self._body: bytes | None = b""  # None once the request cannot be sent again.
+        self._body: bytearray | None = bytearray()  # None once the request cannot be sent again.
         self._trailers: Headers | None = None
         self._handed_back = b""
         self._resends = 0
@@ -124,10 +127,17 @@ class Exchange:
             if self.request_bytes >= HELD_BODY_BYTES:
                 self.caller.pause()
             return
-        if self._body is not None:
-            self._body = self._body + data if self.request_bytes <= REPLAY_BYTES else None
-        elif self.tunnel or self.response_ended:
-            self.active_at = monotonic()
+        if self._body is None:
+            if self.tunnel or self.response_ended:
+                self.active_at = monotonic()
+        elif self.request_bytes <= REPLAY_BYTES:
+            self._body += data
+        elif self.may_hand_back:
+            self._body += data
+            self.caller.pause()
+            self._call_later(_TAKEN_SECONDS, self._on_taken)  # A mesh may swallow the 102.
+        else:
+            self._body = None
         self.callee.send_data(data)
 
     def request_end(self, trailers: Headers | None = None) -> None:
@@ -157,17 +167,23 @@ class Exchange:
     def attach(self, callee: Side) -> None:
         """The callee has taken the head: give it the rest."""
         self.callee = callee
+        if self.patience is not None and not self.stays_replayable:
+            self.patience = None
+            self._send_interim(102, ((_TAKEN, b"1"),))
         if not self.request_ended:
             self.caller.resume()
             if b"expect" in self.request.headers.fields and not self.request_bytes:
-                self._call_later(_CONTINUE_SECONDS)
+                self._call_later(_CONTINUE_SECONDS, self._ask_for_body)
         if self._body:
-            callee.send_data(self._body)
+            callee.send_data(bytes(self._body))
         if self.request_ended:
             callee.send_end(self._trailers)
         callee.flush()
 
     def response_interim(self, response: Response) -> None:
+        if _TAKEN in response.headers.fields:
+            self._on_taken()
+            return
         self.started = True
         self._body = None
         self.active_at = monotonic()
@@ -175,12 +191,17 @@ class Exchange:
             self._timer.cancel()
         self.caller.send_interim(response)
 
+    def _on_taken(self) -> None:
+        if self.callee is not None:
+            self._body = None
+            self.caller.resume()
+
     def response_head(self, response: Response) -> None:
         headers = response.headers
         if response.status == 503:
             # Taken off on every hop, so that an app cannot have a request sent twice.
             mark = headers.take(HANDED_BACK)
-            if mark and self.may_hand_back and self._body is not None:
+            if mark and self.may_hand_back:
                 self._handed_back = mark
                 return
         if response.tunnel:
@@ -205,7 +226,7 @@ class Exchange:
         if self.request_ended or self.status >= 300 or self.tunnel:
             self._finish()
         else:  # An app may accept an upload first and read it afterwards.
-            self._call_later(_LATE_UPLOAD_SECONDS)
+            self._call_later(_LATE_UPLOAD_SECONDS, self._end_stalled_upload)
 
     def callee_failed(self, error: ProxyError) -> None:
         self._release_callee()
@@ -271,6 +292,10 @@ class Exchange:
         self.caller.flush()
         self._part_with_caller()
 
+    def _send_interim(self, status: int, fields: Iterable[Field] = ()) -> None:
+        self.caller.send_interim(Response(status, Headers(fields), 0))
+        self.caller.flush()
+
     def _answer(self, response: Response, body: bytes) -> None:
         self._begin_response(response)
         if body:
@@ -301,22 +326,22 @@ class Exchange:
         if self.owner is not None:
             self.owner.expired(self, now)
 
-    def _call_later(self, seconds: float) -> None:
+    def _call_later(self, seconds: float, callback: Callable[[], None]) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._nudge_upload)
+        self._timer = asyncio.get_running_loop().call_later(seconds, callback)
 
-    def _nudge_upload(self) -> None:
-        if self.response_ended:
-            remaining = self.active_at + _LATE_UPLOAD_SECONDS - monotonic()
-            if remaining > 0:
-                self._call_later(remaining)
-            else:
-                self._finish()
-        elif not self.status and not self.request_bytes:
-            # Many apps ignore Expect, and wait for the body that the caller is holding back.
-            self.caller.send_interim(Response(100, Headers(), 0))
-            self.caller.flush()
+    def _ask_for_body(self) -> None:
+        """Many apps ignore Expect, and wait for the body that the caller is holding back."""
+        if self.callee is not None and not self.status and not self.request_bytes:
+            self._send_interim(100)
+
+    def _end_stalled_upload(self) -> None:
+        remaining = self.active_at + _LATE_UPLOAD_SECONDS - monotonic()
+        if remaining > 0:
+            self._call_later(remaining, self._end_stalled_upload)
+        else:
+            self._finish()
 
     def _part_with_caller(self) -> None:
         callee, caller = self.callee, self.caller

@@ -1,6 +1,7 @@
 """A request of our own, such as a probe, sent through the relay like any other."""
 
 import asyncio
+from collections.abc import Callable
 from typing import NamedTuple
 
 from queueproxy.relay.errors import ProxyError
@@ -20,9 +21,16 @@ class Answer(NamedTuple):
     trailers: Headers
 
 
-async def fetch(upstream: Upstream, request: Request, body: bytes = b"") -> Answer:
-    """Raises ProxyError. Of a long body only the beginning is read."""
-    collector = _Collector()
+async def fetch(
+    upstream: Upstream,
+    request: Request,
+    body: bytes = b"",
+    on_data: Callable[[bytes], None] | None = None,
+) -> Answer:
+    """Raises ProxyError. Of a long body only the beginning is read, unless the status is 200
+    and there is an `on_data` to take it piece by piece.
+    """
+    collector = _Collector(on_data)
     exchange = Exchange(request, collector, _OURSELVES, b"queueproxy")
     if body:
         exchange.request_data(body)
@@ -42,7 +50,8 @@ class _Collector:
 
     read_ahead = 0
 
-    def __init__(self) -> None:
+    def __init__(self, on_data: Callable[[bytes], None] | None) -> None:
+        self._on_data = on_data
         self.answer = Answer(0, Headers(), b"", Headers())
         self.enough = asyncio.Event()
 
@@ -50,6 +59,9 @@ class _Collector:
         self.answer = self.answer._replace(status=response.status, headers=response.headers)
 
     def send_data(self, data: bytes) -> None:
+        if self._on_data is not None and self.answer.status == 200:
+            self._on_data(data)
+            return
         self.answer = self.answer._replace(body=(self.answer.body + data)[:MAX_BODY_BYTES])
         if len(self.answer.body) == MAX_BODY_BYTES:
             self.enough.set()

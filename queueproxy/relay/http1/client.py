@@ -41,7 +41,7 @@ class Http1Client(asyncio.Protocol):
         self._output: list[bytes] = []
         self._written = 0  # Bytes of the current request.
         self._chunked = self._tunnel = self._sent = self._heard = self._answered = False
-        self._reusable = self._reused = self._paused = self._closed = False
+        self._reusable = self._reused = self._paused = self._write_paused = self._closed = False
 
     # For the pool.
 
@@ -138,10 +138,10 @@ class Http1Client(asyncio.Protocol):
         exchange.response_end(trailers)  # Last: the connection may have a new exchange after it.
 
     def pause_writing(self) -> None:
-        if self._exchange is not None:
-            self._exchange.caller.pause()
+        self._write_paused = True  # `flush` passes it on, however often the caller is resumed.
 
     def resume_writing(self) -> None:
+        self._write_paused = False
         if self._exchange is not None:
             self._exchange.caller.resume()
 
@@ -208,6 +208,8 @@ class Http1Client(asyncio.Protocol):
             output, self._output = self._output, []
             if not self._transport.is_closing():
                 self._transport.writelines(output)
+            if self._write_paused and self._exchange is not None:
+                self._exchange.caller.pause()
 
     def pause(self) -> None:
         self._paused = True
