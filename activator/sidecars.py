@@ -22,6 +22,11 @@ CONNECT_SECONDS = 2  # A sidecar always accepts, so one that does not is gone.
 _PROBE_SECONDS = 2
 _LONGEST_PAUSE_SECONDS = 0.2
 _PROBE_FIELDS = ((b"User-Agent", ACTIVATOR_AGENT), (b"K-Network-Probe", b"queue"))
+_INGRESS_FIELDS = (
+    (b"User-Agent", b"queueproxy"),
+    (b"K-Network-Probe", b"probe"),
+    (b"K-Network-Hash", b"activator"),
+)
 _DETAILS = re.compile(rb'details="((?:[^"\\]|\\.)*)"')
 
 
@@ -30,6 +35,7 @@ class Report(NamedTuple):
 
     problem: str  # Empty when it is ready.
     status: int = 0  # 0 if nothing answered.
+    draining: bool = False  # Its pod is going, but it still serves what it is sent.
     startup_failed: bool = False
     startup_probes: int | None = None  # How many it enforces.
     concurrency: int | None = None
@@ -41,7 +47,17 @@ class Report(NamedTuple):
 
 async def probe(upstream: Upstream, fields: tuple[Field, ...] = ()) -> Report:
     """`upstream` must be cleartext HTTP/1, as Knative's probes always are."""
-    request = Request(b"GET", b"/healthz", Headers((*_PROBE_FIELDS, *fields)))
+    return await _ask(upstream, (*_PROBE_FIELDS, *fields))
+
+
+async def identify(upstream: Upstream, fields: tuple[Field, ...] = ()) -> Report:
+    """Learn whose sidecar it is, by the one probe that none turns into a check of its app."""
+    report = await _ask(upstream, (*_INGRESS_FIELDS, *fields))
+    return report._replace(problem="not asked about readiness") if report.status == 200 else report
+
+
+async def _ask(upstream: Upstream, fields: tuple[Field, ...]) -> Report:
+    request = Request(b"GET", b"/healthz", Headers(fields))
     try:
         async with asyncio.timeout(_PROBE_SECONDS):
             status, headers, body, _ = await fetch(upstream, request)
@@ -49,10 +65,14 @@ async def probe(upstream: Upstream, fields: tuple[Field, ...] = ()) -> Report:
         return Report(f"no answer within {_PROBE_SECONDS} s")
     except ProxyError as error:
         return Report(str(error))
+    state = headers.get(STATE.lower())
+    # Ours says "shutting down" during a restart of its app too, and then it must not be used.
+    stock_is_draining = body == b"shutting down\n" and not headers.get(b"proxy-status")
     return Report(
         "" if (status, body) == (200, b"queue") else _problem(status, headers),
         status,
-        headers.get(STATE.lower()) == Phase.FAILED.value.encode(),
+        state == b"draining" or stock_is_draining,
+        state == Phase.FAILED.value.encode(),
         _number(headers, STARTUP_PROBES),
         _number(headers, CONCURRENCY),
     )

@@ -1,0 +1,195 @@
+"""`activator kubernetes`: Knative's activator. A request's way through it is `_handle`.
+
+It listens at once, so that the kubelet can tell a slow start from a dead one, and is ready when
+its caches are full. From then on nothing but SIGTERM makes it unready.
+"""
+
+import argparse
+import asyncio
+import logging
+import os
+from collections.abc import Coroutine
+from time import monotonic
+from typing import Any
+
+from activator import admin
+from activator.kube import metrics
+from activator.kube.api import Access, Api
+from activator.kube.autoscaler import AutoscalerLink
+from activator.kube.certificates import SECRET, Certificates, read_config_map
+from activator.kube.demand import Reports
+from activator.kube.directory import Directory
+from activator.kube.objects import Key, own_key
+from activator.kube.revision import Common
+from activator.kube.settings import KubeSettings, Network, find_cluster_domain
+from activator.kube.watch import Watch
+from activator.probe_answers import answer_network_probe, is_from_kubelet
+from activator.settings import NAME
+from queueproxy import logs, process
+from queueproxy.headers import prepare_for_sidecar
+from queueproxy.relay.errors import Unavailable
+from queueproxy.relay.exchange import Exchange
+from queueproxy.relay.server import Server
+from queueproxy.settings import SettingError
+from queueproxy.telemetry.exposition import Scrape
+from queueproxy.tls import TlsPolicy
+from queueproxy.waiting import ByteBudget
+
+log = logging.getLogger(__name__)
+
+_NETWORK_CONFIG = "config-network"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    KubeSettings.add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = KubeSettings(os.environ, args)
+    for variable, value in (("POD_NAME", settings.pod), ("POD_IP", settings.pod_ip)):
+        if not value:
+            raise SettingError(variable, "", "must be set, as Knative's Deployment does")
+    fields = {"knative.dev/controller": NAME, "knative.dev/pod": settings.pod}
+    logs.configure(NAME, settings.log_level, settings.log_format, fields)
+    server = settings.api_server
+    try:
+        api = Api(Access(server) if server else Access.in_cluster(os.environ))
+    except (OSError, ValueError) as error:
+        raise SettingError("--api-server", "", f"must be given here: {error}") from None
+    return process.run(lambda stop: KubeActivator(settings, api).serve(stop))
+
+
+class KubeActivator:
+    def __init__(self, settings: KubeSettings, api: Api) -> None:
+        self._settings, self._api = settings, api
+        self._domain = settings.cluster_domain or find_cluster_domain()
+        self._server = Server(NAME, self._handle, settings.limits)
+        self._reports = Reports(settings.pod)
+        autoscaler = f"ws://autoscaler.{settings.namespace}.svc.{self._domain}:8080"
+        self._link = AutoscalerLink(settings.autoscaler or autoscaler, self._reports)
+        self._directory: Directory | None = None  # None until its caches are full.
+        self._watches: list[Watch[Key, Any]] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._failure: asyncio.Future[None] = asyncio.Future()
+
+    def _handle(self, exchange: Exchange) -> None:
+        headers = exchange.request.headers
+        if is_from_kubelet(headers):
+            self._answer_kubelet(exchange)
+        elif self._directory is None:
+            raise _starting()
+        elif not answer_network_probe(exchange):
+            revision = self._directory.find(headers)
+            prepare_for_sidecar(exchange)
+            revision.admission.admit(exchange)
+
+    def _answer_kubelet(self, exchange: Exchange) -> None:
+        if exchange.request.target != b"/livez":
+            if self._server.draining:
+                raise Unavailable("received SIGTERM from kubelet", status=500)
+            if self._directory is None:
+                raise _starting()
+        exchange.respond(200)
+
+    async def serve(self, stop: asyncio.Event) -> None:
+        settings, app = self._settings, admin.metrics_app(self._report)
+        port = await self._server.listen(settings.host, settings.port)
+        await self._server.listen(settings.host, settings.h2c_port)
+        log.info("listening on port %d", port)
+        async with (
+            admin.serving(app, settings.host, settings.metrics_port, required=True),
+            self._api,
+        ):
+            self._spawn(self._link.run())
+            self._spawn(self._start())
+            drain = self._spawn(self._drain(stop))
+            try:
+                await asyncio.wait((drain, self._failure), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in self._tasks:
+                    task.cancel()
+                await asyncio.wait(self._tasks)
+        if self._failure.done():
+            self._failure.result()
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """If it fails, so does `serve`: better restarted than blind to the cluster."""
+
+        def pass_on_failure(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+                self._failure.set_exception(error)
+
+        self._tasks.append(asyncio.create_task(work))
+        self._tasks[-1].add_done_callback(pass_on_failure)
+        return self._tasks[-1]
+
+    async def _start(self) -> None:
+        settings, began = self._settings, monotonic()
+        network = await self._read_network()
+        certificates = await self._start_tls() if network.tls else None
+        budget = ByteBudget(settings.max_held_bytes)
+        common = Common(settings, network, certificates, self._reports, budget)
+        directory = Directory(common, self._domain)
+        await self._fill(*directory.watches)
+        self._directory = directory
+        known = len(directory.specs.items)
+        log.info("ready after %.2f s, with %d revisions", monotonic() - began, known)
+
+    async def _fill(self, *watches: Watch[Key, Any]) -> None:
+        self._watches += watches
+        for watch in watches:
+            self._spawn(watch.run(self._api))
+        for watch in watches:
+            await watch.synced.wait()
+
+    async def _read_network(self) -> Network:
+        """As in Knative, a later change needs a restart."""
+        key, changed = Key(self._settings.namespace, _NETWORK_CONFIG), asyncio.Event()
+        watch = Watch(
+            _NETWORK_CONFIG,
+            f"/api/v1/namespaces/{key.namespace}/configmaps",
+            {"fieldSelector": f"metadata.name={key.name}"},
+            own_key,
+            read_config_map,
+            lambda key: changed.set(),
+        )
+        task = self._spawn(watch.run(self._api))
+        await watch.synced.wait()
+        while True:
+            changed.clear()
+            try:
+                network = Network.from_config(watch.items[key])
+            except KeyError:
+                log.warning("not ready until the config map %s exists", key)
+            except ValueError as error:
+                log.error("not ready until the config map %s is mended: %s", key, error)
+            else:
+                task.cancel()
+                return network
+            await changed.wait()
+
+    async def _start_tls(self) -> Certificates:
+        settings = self._settings
+        certificates = Certificates(settings.namespace, TlsPolicy(os.environ, "ACTIVATOR_"))
+        await self._fill(*certificates.watches)
+        if not certificates.has_key_pair.is_set():
+            log.warning("not ready until the secret %s holds a key pair", SECRET)
+        await certificates.has_key_pair.wait()
+        await self._server.listen(settings.host, settings.tls_port, certificates.server)
+        return certificates
+
+    async def _drain(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        self._server.begin_drain()
+        if self._directory is not None:  # Or nobody has been sent our way.
+            log.info("draining: taking requests for %g s more", self._settings.drain_seconds)
+            await asyncio.sleep(self._settings.drain_seconds)
+        await self._server.close()
+        log.info("drained")
+
+    def _report(self, scrape: Scrape) -> None:
+        metrics.report(scrape, self._directory, self._watches, self._link)
+
+
+def _starting() -> Unavailable:
+    return Unavailable("the activator is still reading the cluster's revisions")

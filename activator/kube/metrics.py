@@ -1,0 +1,52 @@
+"""What /metrics shows: our own figures, and Knative's under the names that its dashboards use."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from activator.kube.autoscaler import AutoscalerLink
+from activator.kube.directory import Directory
+from activator.kube.objects import Key
+from activator.kube.revision import Revision
+from activator.kube.watch import Watch
+from activator.settings import NAME
+from queueproxy.telemetry.exposition import Scrape
+
+_AUTOSCALER = {"peer": "autoscaler"}
+
+
+def report(
+    scrape: Scrape,
+    directory: Directory | None,
+    watches: Iterable[Watch[Key, Any]],
+    link: AutoscalerLink,
+) -> None:
+    help = "1 while the link to the autoscaler is up."
+    scrape.gauge("kn_activator_stats_conn_reachable", help, _AUTOSCALER, link.is_up)
+    help = "Times that the link to the autoscaler broke or could not be made."
+    scrape.counter("kn_activator_stats_conn_errors", help, _AUTOSCALER, link.errors)
+    for watch in watches:
+        labels = {"watch": watch.name}
+        scrape.gauge(f"{NAME}_watch_objects", "Objects in the cache.", labels, len(watch.items))
+        scrape.counter(f"{NAME}_watch_errors", "Failed lists and watches.", labels, watch.failures)
+    for revision in directory.in_use if directory else ():
+        _report_revision(scrape, revision)
+
+
+def _report_revision(scrape: Scrape, revision: Revision) -> None:
+    admission, spec = revision.admission, revision.spec
+    labels = {"k8s_namespace_name": revision.key.namespace, "kn_revision_name": revision.key.name}
+    owners = {
+        **labels,
+        "kn_service_name": spec.service,
+        "kn_configuration_name": spec.configuration,
+    }
+    revision.metrics.report(scrape, NAME, admission, labels)
+    scrape.gauge(f"{NAME}_backends", "Pods or cluster IPs in use.", labels, len(admission.replicas))
+    scrape.gauge("kn_revision_request_queued", "Requests that wait.", labels, admission.waiting)
+    scrape.gauge("kn_revision_request_active", "Requests at a pod.", labels, admission.in_flight)
+    help = "Mean of waiting and active requests over the last second."
+    scrape.gauge("kn_revision_request_concurrency", help, owners, revision.demand.last.concurrency)
+    help = "From a request's arrival to its end."
+    scrape.histogram(
+        "http_server_request_duration_seconds", help, owners, revision.metrics.duration
+    )

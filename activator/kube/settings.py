@@ -1,0 +1,94 @@
+"""The settings of `activator kubernetes`: its own, and those in Knative's config-network."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+from urllib.parse import urlsplit
+
+from activator.settings import ActivatorSettings
+from queueproxy.settings import BOOLEAN, LISTEN_PORT, SECONDS, TEXT, Kind, Setting, choice
+
+_RESOLV_CONF = Path("/etc/resolv.conf")
+_SEARCHED_DOMAIN = re.compile(r"^search(?:[ \t]+\S+)*?[ \t]+svc\.(\S+)", re.MULTILINE)
+
+
+def _url(*schemes: str) -> Kind[str]:
+    def parse(text: str) -> str:
+        with suppress(ValueError):
+            url = urlsplit(text)
+            if url.scheme in schemes and url.hostname and url.port != 0:
+                return text
+        raise ValueError(f"must be a URL such as {schemes[0]}://127.0.0.1:8001")
+
+    return Kind("URL", parse)
+
+
+class KubeSettings(ActivatorSettings):
+    pod = Setting("POD_NAME", "--pod-name", TEXT, "", "our name in reports; required")
+    pod_ip = Setting("POD_IP", "--pod-ip", TEXT, "", "our address among the activators; required")
+    namespace = Setting(
+        "SYSTEM_NAMESPACE", "--namespace", TEXT, "knative-serving", "where Knative is installed"
+    )
+    cluster_domain = Setting(
+        "CLUSTER_DOMAIN", "--cluster-domain", TEXT, "", "by default, from /etc/resolv.conf"
+    )
+    drain_seconds = Setting(
+        "QUEUEPROXY_DRAIN_SECONDS",
+        "--drain-seconds",
+        SECONDS,
+        45.0,
+        "how long to take new requests after SIGTERM",
+    )
+    host = Setting("", "--host", TEXT, "", "address to listen on; by default, all")
+    port = Setting("", "--port", LISTEN_PORT, 8012, "port for traffic and the kubelet's probes")
+    h2c_port = Setting("", "--h2c-port", LISTEN_PORT, 8013, "second port for traffic")
+    tls_port = Setting("", "--tls-port", LISTEN_PORT, 8112, "port for system-internal-tls")
+    metrics_port = Setting("", "--metrics-port", LISTEN_PORT, 9090, "port for /metrics")
+    api_server = Setting(
+        "",
+        "--api-server",
+        _url("http", "https"),
+        "",
+        "one that needs no credentials, such as `kubectl proxy`; by default, the pod's own",
+    )
+    autoscaler = Setting(
+        "", "--autoscaler", _url("ws"), "", "where to report; by default, Knative's Service"
+    )
+
+
+def find_cluster_domain(resolv_conf: Path = _RESOLV_CONF) -> str:
+    with suppress(OSError):
+        if found := _SEARCHED_DOMAIN.search(resolv_conf.read_text(errors="replace")):
+            return found[1].removesuffix(".")
+    return "cluster.local"
+
+
+class Network(NamedTuple):
+    """How pods are reached."""
+
+    by_pod_ip: bool = True
+    by_cluster_ip: bool = True
+    passthrough: bool = False  # A mesh routes to the very pod, given the right headers.
+    tls: bool = False
+
+    @classmethod
+    def from_config(cls, data: Mapping[str, str]) -> Self:
+        """Raises ValueError, naming the key. Like Knative, takes an unknown mesh mode for auto."""
+
+        def read(key: str, kind: Kind[bool]) -> bool:
+            try:
+                return bool(data.get(key)) and kind.parse(data[key])
+            except ValueError as error:
+                raise ValueError(f"{key} {error}") from None
+
+        mesh = data.get("mesh-compatibility-mode", "").lower()
+        passthrough = read("enable-mesh-pod-addressability", BOOLEAN)
+        tls = read("system-internal-tls", choice({"enabled": True, "disabled": False}))
+        return cls(
+            by_pod_ip=passthrough or mesh != "enabled",
+            by_cluster_ip=not passthrough and mesh != "disabled",
+            passthrough=passthrough,
+            tls=tls or read("internal-encryption", BOOLEAN),  # Its older name.
+        )
