@@ -17,7 +17,7 @@ from typing import Protocol
 from queueproxy.balancer import Balancer, Replica
 from queueproxy.relay.deadlines import Deadlines
 from queueproxy.relay.errors import HandedBack, ProxyError, Unavailable
-from queueproxy.relay.exchange import HAND_BACK, HANDED_BACK, Exchange
+from queueproxy.relay.exchange import HAND_BACK, HANDED_BACK, MISDIRECTED, Exchange
 from queueproxy.relay.sides import NOBODY
 from queueproxy.relay.timeouts import Timeouts
 from queueproxy.waiting import DEFAULT_MAX_WAITING, ByteBudget, WaitingLine
@@ -120,8 +120,8 @@ class Admission:
     def admit(self, exchange: Exchange) -> None:
         patience = exchange.patience
         has_room = not self._line.length and self._balancer.has_room()
-        if not has_room and patience == 0 and self.replicas:
-            hand_back(exchange, b"busy")
+        if not has_room and patience is not None and not (patience and self.replicas):
+            hand_back(exchange, b"busy" if self.replicas else b"unready")
             return
         exchange.owner = self
         for observer in self.observers:
@@ -250,4 +250,4 @@ class Admission:
 
 def hand_back(exchange: Exchange, why: bytes) -> None:
     """Return a request that the app has not seen to the activator, which will try elsewhere."""
-    exchange.respond(503, fields=((HANDED_BACK, why),))
+    exchange.respond(MISDIRECTED, fields=((HANDED_BACK, why),))

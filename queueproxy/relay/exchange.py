@@ -34,7 +34,9 @@ CALLER_LEFT = 499  # nginx's status for it, which dashboards know.
 
 # On a request: the milliseconds after which a busy sidecar should return it untouched.
 HAND_BACK = b"queueproxy-hand-back"
-# On the 503 that returns it: "busy" or "unready".
+# On the answer that returns it: "busy" or "unready". Its status is no 5xx, which meshes would act
+# on and dashboards count as a failure.
+MISDIRECTED = 421
 HANDED_BACK = b"queueproxy-handed-back"
 # On a 102: this request will not come back, so a body too large to keep may now follow.
 _TAKEN = b"queueproxy-taken"
@@ -198,7 +200,7 @@ class Exchange:
 
     def response_head(self, response: Response) -> None:
         headers = response.headers
-        if response.status == 503:
+        if response.status == MISDIRECTED:
             # Taken off on every hop, so that an app cannot have a request sent twice.
             mark = headers.take(HANDED_BACK)
             if mark and self.may_hand_back:

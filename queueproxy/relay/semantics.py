@@ -26,8 +26,8 @@ _BAD_ESCAPE = re.compile(rb"%(?![0-9A-Fa-f]{2})")
 _HOST = re.compile(rb"[-!$%&'()*+,.:;=\[\]_~0-9A-Za-z]*")
 
 
-def _tokens(value: bytes) -> set[bytes]:
-    return {token.partition(b";")[0].strip() for token in value.lower().split(b",")}
+def _tokens(value: bytes) -> list[bytes]:
+    return value.lower().translate(None, b" \t").split(b",")
 
 
 def content_length(headers: Headers, default: int) -> int:
@@ -36,13 +36,17 @@ def content_length(headers: Headers, default: int) -> int:
     return default if field is None else int(field[1][-20:])
 
 
-def strip_hop_by_hop(headers: Headers, length: int) -> set[bytes]:
+def strip_hop_by_hop(headers: Headers, length: int) -> list[bytes]:
     """Remove the fields that are about one connection, and return the Connection options."""
+    fields = headers.fields
     options = _tokens(headers.take(b"connection"))
-    if not _FRAMING.isdisjoint(options):
-        raise BadMessage("Connection names a header that frames the message")
-    takes_trailers = b"te" in headers.fields and b"trailers" in _tokens(headers.take(b"te"))
-    for name in (HOP_BY_HOP | options).intersection(headers.fields):
+    takes_trailers = b"te" in fields and b"trailers" in _tokens(headers.take(b"te"))
+    for name in options:
+        if name in _FRAMING:
+            raise BadMessage("Connection names a header that frames the message")
+        if name in fields:
+            headers.take(name)
+    for name in HOP_BY_HOP.intersection(fields):
         if name != b"trailer" or length != UNKNOWN:  # It announces trailers, which we pass on.
             headers.take(name)
     if takes_trailers:

@@ -101,10 +101,10 @@ async def test_an_app_cannot_have_a_request_sent_twice(programs, scripted):
     activator = await programs.static([(await programs.sidecar(scripted.port)).port])
     post = asyncio.create_task(call(activator.port, "/", "POST", body=b"once"))
     (await scripted.accept()).send(
-        b"HTTP/1.1 503 X\r\nQueueproxy-Handed-Back: busy\r\nContent-Length: 0\r\n\r\n"
+        b"HTTP/1.1 421 X\r\nQueueproxy-Handed-Back: busy\r\nContent-Length: 0\r\n\r\n"
     )
     response = await post
-    assert (response.status, response.get("Queueproxy-Handed-Back")) == (503, None)
+    assert (response.status, response.get("Queueproxy-Handed-Back")) == (421, None)
 
 
 async def test_it_answers_the_autoscalers_probe_itself(programs):

@@ -6,7 +6,7 @@
 import re
 
 from queueproxy.relay.errors import BadMessage
-from queueproxy.relay.http1.head import format_fields, parse_fields
+from queueproxy.relay.http1.head import parse_fields
 from queueproxy.relay.message import Headers
 from queueproxy.relay.semantics import clean_trailers
 
@@ -104,11 +104,3 @@ class ChunkedBody(Body):
         else:
             raise BadMessage("malformed chunk size")
         return False
-
-
-def chunk(data: bytes) -> tuple[bytes, bytes, bytes]:
-    return b"%x\r\n" % len(data), data, b"\r\n"
-
-
-def last_chunk(trailers: Headers | None) -> bytes:
-    return b"0\r\n%b\r\n" % (b"" if trailers is None else format_fields(trailers))

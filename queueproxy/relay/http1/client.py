@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 from queueproxy.relay import sockets
 from queueproxy.relay.errors import BadAnswer, BadMessage, ConnectionBroken, describe
 from queueproxy.relay.exchange import Exchange
-from queueproxy.relay.http1.body import UNTIL_CLOSE, Body, ChunkedBody, SizedBody, chunk, last_chunk
+from queueproxy.relay.http1.body import UNTIL_CLOSE, Body, ChunkedBody, SizedBody
 from queueproxy.relay.http1.head import (
     END,
     STATUS_LINE,
@@ -16,6 +16,7 @@ from queueproxy.relay.http1.head import (
     parse_response,
     too_large,
 )
+from queueproxy.relay.http1.outbox import Outbox
 from queueproxy.relay.message import IDEMPOTENT_METHODS, UNKNOWN, Headers
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ _FLUSH_SECONDS = 5
 
 class Http1Client(asyncio.Protocol):
     _transport: asyncio.Transport
+    _outbox: Outbox
 
     def __init__(self, pool: "Pool") -> None:
         self.idle_since = monotonic()
@@ -38,8 +40,7 @@ class Http1Client(asyncio.Protocol):
         self._exchange: Exchange | None = None
         self._partial: PartialHead | None = None
         self._body: Body | None = None  # Set while a response's body is still coming.
-        self._output: list[bytes] = []
-        self._written = 0  # Bytes of the current request.
+        self._written_before = 0  # Bytes of earlier requests.
         self._chunked = self._tunnel = self._sent = self._heard = self._answered = False
         self._reusable = self._reused = self._paused = self._write_paused = self._closed = False
 
@@ -57,10 +58,9 @@ class Http1Client(asyncio.Protocol):
         ) and monotonic() - self.idle_since > _SAFE_IDLE_SECONDS:
             self.close()
             return False
-        head = format_request(request, self._pool.authority)
         self._exchange = exchange
-        self._output.append(head)
-        self._written = len(head)
+        self._written_before = self._outbox.total
+        self._outbox.add(format_request(request, self._pool.authority))
         self._chunked = request.length == UNKNOWN
         self._sent = self._heard = self._answered = self._reusable = False
         exchange.attach(self)
@@ -75,6 +75,7 @@ class Http1Client(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._outbox = Outbox(self._transport)
 
     def data_received(self, data: bytes) -> None:
         exchange = self._exchange
@@ -179,37 +180,36 @@ class Http1Client(asyncio.Protocol):
         error.stale = self._reused
         # A FIN acknowledges all that its sender had received. If that is nothing of this request,
         # the app closed before it came. A reset proves nothing: the app may have read and died.
+        arrived = self._outbox.total - self._written_before
         if (exc is None or isinstance(exc, BrokenPipeError)) and not self._pool.secure:
-            waiting = self._transport.get_write_buffer_size()
-            error.unsent = sockets.unacknowledged_bytes(self._transport) + waiting >= self._written
+            arrived -= self._transport.get_write_buffer_size()
+            arrived -= sockets.unacknowledged_bytes(self._transport)
+        error.unsent = arrived <= 0
         return error
 
     # The callee's side of an exchange.
 
     def send_data(self, data: bytes) -> None:
-        pieces = chunk(data) if self._chunked else (data,)
-        self._output += pieces
-        self._written += sum(map(len, pieces))
+        if self._chunked:
+            self._outbox.add_chunk(data)
+        else:
+            self._outbox.add(data)
 
     def send_end(self, trailers: Headers | None) -> None:
         self._sent = True
         if self._chunked:
-            self._output.append(last_chunk(trailers))
-            self._written += len(self._output[-1])
+            self._outbox.add_last_chunk(trailers)
         elif self._tunnel and not self._transport.is_closing():
-            self.flush()
+            self._outbox.flush()
             if self._transport.can_write_eof():
                 self._transport.write_eof()
             else:
                 self._transport.close()
 
     def flush(self) -> None:
-        if self._output:
-            output, self._output = self._output, []
-            if not self._transport.is_closing():
-                self._transport.writelines(output)
-            if self._write_paused and self._exchange is not None:
-                self._exchange.caller.pause()
+        self._outbox.flush_soon()
+        if self._write_paused and self._exchange is not None:
+            self._exchange.caller.pause()
 
     def pause(self) -> None:
         self._paused = True
@@ -221,7 +221,7 @@ class Http1Client(asyncio.Protocol):
 
     def release(self) -> None:
         self._exchange = None
-        unflushed = self._transport.get_write_buffer_size()
+        unflushed = self._outbox.size or self._transport.get_write_buffer_size()
         if self._answered and self._reusable and not unflushed and not self._closed:
             if self._paused:
                 self.resume()
@@ -229,6 +229,7 @@ class Http1Client(asyncio.Protocol):
             self.idle_since = monotonic()
             self._pool.recycle(self)
         elif self._answered and self._sent:
+            self._outbox.flush()
             self.close()
             if unflushed:
                 asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._transport.abort)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, cast
 from queueproxy.relay import sockets
 from queueproxy.relay.errors import BadMessage, ProxyError
 from queueproxy.relay.exchange import HELD_BODY_BYTES, Exchange
-from queueproxy.relay.http1.body import UNTIL_CLOSE, Body, ChunkedBody, SizedBody, chunk, last_chunk
+from queueproxy.relay.http1.body import UNTIL_CLOSE, Body, ChunkedBody, SizedBody
 from queueproxy.relay.http1.head import (
     END,
     HTTP2_PREFACE,
@@ -22,6 +22,7 @@ from queueproxy.relay.http1.head import (
     parse_request,
     too_large,
 )
+from queueproxy.relay.http1.outbox import Outbox
 from queueproxy.relay.linger import Lingering
 from queueproxy.relay.message import UNKNOWN, Client, Headers, Request, Response, has_body
 
@@ -41,6 +42,7 @@ class Http1Connection(asyncio.BufferedProtocol):
     read_ahead = 2 * HELD_BODY_BYTES
 
     _transport: asyncio.Transport
+    _outbox: Outbox
     _client: Client
 
     def __init__(self, server: "Server", secure: bool) -> None:
@@ -50,7 +52,6 @@ class Http1Connection(asyncio.BufferedProtocol):
         self._partial: PartialHead | None = None
         self._body: Body | None = None  # Set while a request's body is still coming.
         self._unread = b""  # What came after the current request.
-        self._output: list[bytes] = []
         self._knocks = 0
         self._first_request = True
         self._watched = True  # By the server's deadlines.
@@ -63,6 +64,7 @@ class Http1Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._outbox = Outbox(self._transport)
         ip, port, *_ = transport.get_extra_info("peername") or ("", 0)
         self._client = Client(ip.removeprefix("::ffff:").encode(), port, self._secure)
         if refusal := self._server.opened(self):
@@ -224,9 +226,9 @@ class Http1Connection(asyncio.BufferedProtocol):
     def _knock(self) -> bool:
         """Whether the caller is known to have left. From afar, the answer comes a moment later."""
         if self._exchange and not self._exchange.status and self._knocks < len(_KNOCKS):
-            self._output.append(_KNOCKS[self._knocks : self._knocks + 1])
+            self._outbox.add(_KNOCKS[self._knocks : self._knocks + 1])
+            self._outbox.flush()
             self._knocks += 1
-            self.flush()
         return self._transport.is_closing() or sockets.was_reset(self._transport)
 
     def _watch(self, seconds: float) -> None:
@@ -290,26 +292,23 @@ class Http1Connection(asyncio.BufferedProtocol):
         self._write_head(format_response(response, request.version, framing))
 
     def _write_head(self, head: bytes) -> None:
-        self._output.append(head[self._knocks :])
+        self._outbox.add(head[self._knocks :])
         self._knocks = 0
 
     def send_data(self, data: bytes) -> None:
         if self._chunked:
-            self._output += chunk(data)
+            self._outbox.add_chunk(data)
         else:
-            self._output.append(data)
+            self._outbox.add(data)
 
     def send_end(self, trailers: Headers | None) -> None:
         if self._chunked:
-            self._output.append(last_chunk(trailers))
+            self._outbox.add_last_chunk(trailers)
         self._chunked = self._ends_by_close = False
         self._answered = True
 
     def flush(self) -> None:
-        if self._output:
-            output, self._output = self._output, []
-            if not self._transport.is_closing():
-                self._transport.writelines(output)
+        self._outbox.flush_soon()
 
     def pause(self) -> None:
         if not self._paused and not self._eof:
@@ -323,7 +322,7 @@ class Http1Connection(asyncio.BufferedProtocol):
             self._transport.resume_reading()
 
     def abort(self, error: ProxyError) -> None:
-        self.flush()
+        self._outbox.flush()
         self._closed = True
         if self._ends_by_close:
             sockets.reset(self._transport)
@@ -353,6 +352,7 @@ class Http1Connection(asyncio.BufferedProtocol):
 
     def _close(self, *, expect_input: bool = False) -> None:
         self._closed = True
+        self._outbox.flush()
         if self._transport.is_closing():
             return
         if (expect_input and not self._eof) or self._transport.get_write_buffer_size():
@@ -362,6 +362,7 @@ class Http1Connection(asyncio.BufferedProtocol):
 
     def _abort(self) -> None:
         self._closed = True
+        self._outbox.flush()  # It may hold the answer to an earlier, pipelined request.
         self._transport.abort()
         if self._exchange is not None:
             self._exchange.caller_left()

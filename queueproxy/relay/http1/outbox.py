@@ -1,0 +1,54 @@
+"""What is waiting to be written on one connection.
+
+A small write waits until the loop has read every socket that is ready. Each write wakes another
+process, and doing those together, not between one request and the next, saves a tenth of the CPU.
+"""
+
+import asyncio
+
+from queueproxy.relay.http1.head import format_fields
+from queueproxy.relay.message import Headers
+
+_SMALL = 16384
+
+
+class Outbox:
+    __slots__ = ("_call_soon", "_pieces", "_scheduled", "_transport", "size", "total")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.size = 0  # Of what is waiting.
+        self.total = 0  # Of what has left.
+        self._transport = transport
+        self._pieces: list[bytes] = []
+        self._scheduled = False
+        self._call_soon = asyncio.get_running_loop().call_soon
+
+    def add(self, data: bytes) -> None:
+        self._pieces.append(data)
+        self.size += len(data)
+
+    def add_chunk(self, data: bytes) -> None:
+        size_line = b"%x\r\n" % len(data)
+        self._pieces += size_line, data, b"\r\n"
+        self.size += len(size_line) + len(data) + 2
+
+    def add_last_chunk(self, trailers: Headers | None) -> None:
+        self.add(b"0\r\n%b\r\n" % (b"" if trailers is None else format_fields(trailers)))
+
+    def flush_soon(self) -> None:
+        if self.size > _SMALL:
+            self.flush()  # So that a full socket pauses the other side before its next read.
+        elif self.size and not self._scheduled:
+            self._scheduled = True
+            self._call_soon(self.flush)
+
+    def flush(self) -> None:
+        self._scheduled = False
+        size = self.size
+        if size and not self._transport.is_closing():
+            pieces, self._pieces, self.size = self._pieces, [], 0
+            self.total += size
+            if size > _SMALL:
+                self._transport.writelines(pieces)
+            else:
+                self._transport.write(b"".join(pieces))
