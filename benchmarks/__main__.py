@@ -20,8 +20,10 @@ from benchmarks.compare.report import Results
 from benchmarks.compare.rows import FIGURES, ROWS, Row
 from benchmarks.compare.work import Trial
 from benchmarks.lab import ROOT, Failed, Lab, progress, run_main, tool
-from benchmarks.options import positive, some_of
+from benchmarks.options import Parser
 from benchmarks.tables import rounded
+
+_PROXIES = ["queueproxy", *PEERS]
 
 
 def _executable(text: str) -> str:
@@ -32,22 +34,12 @@ def _executable(text: str) -> str:
 
 
 def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks",
-        description=__doc__,
-        epilog="rows:\n" + "\n".join(f"  {row.name:20}{row.title}" for row in ROWS),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = Parser(prog="python -m benchmarks", description=__doc__)
+    parser.add_selection("--rows", [row.name for row in ROWS])
+    parser.add_selection("--proxies", _PROXIES)
+    parser.add_number("--rounds", 3, "times that each measurement is made")
+    parser.add_number("--duration", 2, "seconds of load in each")
     add = parser.add_argument
-    add("--rows", type=some_of(row.name for row in ROWS), metavar="A,B", help="default: all")
-    add(
-        "--proxies",
-        type=some_of(("queueproxy", *PEERS)),
-        metavar="A,B",
-        help=f"of queueproxy, {', '.join(PEERS)} (default: all)",
-    )
-    add("--rounds", type=positive, default=3, metavar="N", help="default: 3")
-    add("--duration", type=positive, default=2, metavar="SECONDS", help="of one load (default: 2)")
     add(
         "--python",
         type=_executable,
@@ -70,7 +62,7 @@ def _parse() -> argparse.Namespace:
     )
     add("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if "knative" in (options.proxies or ()) and not options.knative_queue:
+    if options.proxies != _PROXIES and "knative" in options.proxies and not options.knative_queue:
         parser.error("--proxies knative needs --knative-queue PATH")
     return options
 
@@ -84,7 +76,7 @@ def _restart_in_network_namespace() -> None:
 
 
 def _contenders(options: argparse.Namespace) -> list[Proxy]:
-    wanted = options.proxies or ("queueproxy", *PEERS)
+    wanted = options.proxies
     ours = [Ours(python) for python in options.python or [sys.executable]]
     if len(ours) > 1:
         versions = [each.version().split()[1].rpartition(".")[0] for each in ours]
@@ -121,7 +113,7 @@ async def _measure(row: Row, proxy: Proxy, app: App, seconds: int, results: Resu
 
 
 async def _main(options: argparse.Namespace) -> bool:
-    rows = [row for row in ROWS if not options.rows or row.name in options.rows]
+    rows = [row for row in ROWS if row.name in options.rows]
     proxies = _contenders(options)
     for name in sorted({"nginx"}.union(*(row.tools for row in rows))):
         tool(name)

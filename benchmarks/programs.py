@@ -60,6 +60,7 @@ def start_static(
     *,
     limit: int = 0,
     h2c: bool = False,
+    env: Mapping[str, object] | None = None,
     python: str = sys.executable,
 ) -> Process:
     return lab.start(
@@ -68,6 +69,7 @@ def start_static(
         *(f"--backend={backend}" for backend in backends),
         *("--host", LOOPBACK, "--port", port, "--admin-port", lab.port(), "--concurrency", limit),
         *(["--h2c"] if h2c else []),
+        env=env,
     )
 
 

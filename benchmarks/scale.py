@@ -13,7 +13,7 @@ from functools import partial
 
 from benchmarks import programs, wire
 from benchmarks.lab import LOOPBACK, Failed, Lab, Process, progress, run_main, until
-from benchmarks.options import positive, some_of
+from benchmarks.options import Parser
 from benchmarks.tables import markdown_table, rounded
 
 _BLOCK = bytes(range(250)) * 1000
@@ -82,16 +82,12 @@ class _Rig:
         self.h2 = h2
         self.app = _App()
         self.port, self._app_port = lab.port(), lab.port()
-        # With no limit, releasing 10,000 takes up to 20,000 descriptors here and in the proxy.
-        limit = 1000
+        env = {"QUEUEPROXY_QUEUE_SIZE": queue, "QUEUEPROXY_MAX_HELD": queue}
         if program == "sidecar":
-            env = {"QUEUEPROXY_QUEUE_SIZE": queue}
-            self.proxy = programs.start_sidecar(
-                lab, self.port, self._app_port, limit=limit, h2c=h2, env=env
-            )
+            self.proxy = programs.start_sidecar(lab, self.port, self._app_port, h2c=h2, env=env)
         else:
             backends = [f"{LOOPBACK}:{self._app_port}"]
-            self.proxy = programs.start_static(lab, self.port, backends, limit=limit, h2c=h2)
+            self.proxy = programs.start_static(lab, self.port, backends, h2c=h2, env=env)
 
     async def start_app(self) -> None:
         self.lab.enter_context(closing(await wire.listen(self._app_port, self.app.serve)))
@@ -150,7 +146,7 @@ async def _settled(proxy: Process) -> None:
 
 async def _holding(program: str, options: argparse.Namespace, *, cancel: bool) -> list[Finding]:
     many = options.held
-    few = max(1, many // 10)
+    few = many // 10
     few_memory, few_cpu = await _hold(program, few, cancel=cancel)
     memory, cpu = await _hold(program, many, cancel=cancel)
     return [
@@ -235,21 +231,11 @@ _CHECKS: dict[str, tuple[Callable[..., Awaitable[list[Finding]]], tuple[str, ...
 
 
 def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
-    parser.add_argument(
-        "--checks",
-        type=some_of(_CHECKS),
-        default=list(_CHECKS),
-        metavar="A,B",
-        help=f"of {', '.join(_CHECKS)} (default: all)",
-    )
-    for flag, default, text in (
-        ("--held", 10_000, "requests to hold, beside a tenth as many"),
-        ("--megabytes", 1000, "size of the upload and of the stalled download"),
-        ("--services", 100, "services at zero"),
-    ):
-        text += " (default: %(default)s)"
-        parser.add_argument(flag, type=positive, default=default, metavar="N", help=text)
+    parser = Parser(prog="python -m benchmarks.scale", description=__doc__)
+    parser.add_selection("--checks", _CHECKS)
+    parser.add_number("--held", 10_000, "requests to hold, beside a tenth as many", least=10)
+    parser.add_number("--megabytes", 1000, "size of the upload and of the stalled download")
+    parser.add_number("--services", 100, "services at zero")
     return parser.parse_args()
 
 

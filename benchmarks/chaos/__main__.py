@@ -9,7 +9,7 @@ from benchmarks.chaos.chains import Serve, Static
 from benchmarks.chaos.clients import Result
 from benchmarks.chaos.run import Report, run
 from benchmarks.lab import ROOT, Lab, progress, run_main
-from benchmarks.options import positive, some_of
+from benchmarks.options import Parser
 from benchmarks.tables import markdown_table, rounded
 
 _CHAINS = {
@@ -21,24 +21,13 @@ _CHAINS = {
 
 
 def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
-
-    def add(flag: str, default: int, text: str, kind: type[int] | None = None) -> None:
-        text += " (default: %(default)s)"
-        parser.add_argument(flag, type=kind or positive, default=default, metavar="N", help=text)
-
-    parser.add_argument(
-        "--chains",
-        type=some_of(_CHAINS),
-        default=list(_CHAINS),
-        metavar="A,B",
-        help=f"of {', '.join(_CHAINS)} (default: all)",
-    )
-    add("--requests", 1_000_000, "at least this many, shared among the chains")
-    add("--rounds", 2, "times that each chain goes from zero back to zero")
-    add("--repeats", 2, "times that each fault happens in a round")
-    add("--concurrency", 8, "a replica's limit, or 0 for none", int)
-    add("--seed", 1, "decides the requests and the order of the faults", int)
+    parser = Parser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser.add_selection("--chains", _CHAINS)
+    parser.add_number("--requests", 1_000_000, "at least this many, shared among the chains")
+    parser.add_number("--rounds", 2, "times that each chain goes from zero back to zero")
+    parser.add_number("--repeats", 2, "times that each fault happens in a round")
+    parser.add_number("--concurrency", 8, "a replica's limit, or 0 for none", least=0)
+    parser.add_number("--seed", 1, "decides the requests and the order of the faults", least=0)
     return parser.parse_args()
 
 
