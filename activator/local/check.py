@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from activator.local.manifest import ManifestError, load
-from activator.local.manifest.report import printable
 from activator.local.manifest.traps import startup_budget
 from activator.local.spec import REPLICA_PORT, ContainerSpec, RevisionSpec, ServiceSpec
+from activator.local.text import printable
 from queueproxy.probes.spec import Probe, TcpSocket
 
 

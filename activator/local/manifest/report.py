@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from activator.local.text import printable
+
 MAX_FAULTS = 1000
 
 Key = str | int
@@ -138,8 +140,3 @@ def brief(text: str) -> str:
 def field_name(key: str) -> str:
     """A key up to any colon or equals sign: mistyped so, it holds a value, which may be secret."""
     return brief(re.sub(r"(?s)([:=]).+", r"\1...", key))
-
-
-def printable(text: str) -> str:
-    """Text that cannot start a new line or steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -1,0 +1,188 @@
+"""`activator serve`: the replicas are processes on this machine. A request enters at `_handle`."""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from activator import admin
+from activator.local import admin_pages, overview
+from activator.local.manifest import Loaded, ManifestError, load
+from activator.local.routes import INTERNAL_HEADERS, Routes
+from activator.local.service import Service
+from activator.local.settings import LEAVE_RUNNING, ServeSettings
+from activator.local.spec import ServiceSpec
+from activator.local.state import ServiceRecord, StateFolder, open_state
+from activator.settings import NAME
+from queueproxy import headers, logs, process
+from queueproxy.probes.spec import LOOPBACK
+from queueproxy.relay.errors import Unavailable
+from queueproxy.relay.exchange import Exchange
+from queueproxy.relay.server import Server
+from queueproxy.waiting import ByteBudget
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s [options] FILE... [-- COMMAND...]\n       %(prog)s [options] -- COMMAND..."
+    )
+    parser.epilog = "The app must listen on the port in $PORT, which a command can name as $(PORT)."
+    parser.add_argument(
+        "files", metavar="FILE", nargs="*", type=Path, help="a manifest, or a folder of them"
+    )
+    ServeSettings.add_flags(parser)
+    parser.set_defaults(refuse=parser.error)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.files and not args.command:
+        args.refuse("give a manifest, or a command after --")
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until we can reload.
+    settings = ServeSettings(os.environ, args)
+    try:
+        loaded = _load(settings)
+    except ManifestError as error:
+        print(error, file=sys.stderr)
+        return 1
+    logs.configure(NAME, settings.log_level, settings.log_format)
+    state = open_state(settings)
+    return process.run(lambda stop: LocalActivator(settings, state).serve(loaded, stop))
+
+
+def _load(settings: ServeSettings) -> Loaded:
+    if settings.files:
+        return load(settings.files, settings.command)
+    return Loaded([settings.service(settings.command)], [])
+
+
+class LocalActivator:
+    def __init__(self, settings: ServeSettings, state: StateFolder | None) -> None:
+        self._settings = settings
+        self._state = state
+        self._server = Server(NAME, self._handle, settings.limits)
+        self._budget = ByteBudget(settings.max_held_bytes)
+        self._services: dict[tuple[str, str], Service] = {}
+        self._leaving: dict[Service, asyncio.Task[None]] = {}  # Gone from the manifests.
+        self._routes: Routes[Service] = Routes([])
+        self._port = settings.port
+        self._overview = overview.Overview(state.found if state else [])
+
+    def _handle(self, exchange: Exchange) -> None:
+        request_headers = exchange.request.headers
+        service = self._routes.find(request_headers.get(b"host"))
+        if not INTERNAL_HEADERS.isdisjoint(request_headers.fields):
+            headers.drop(request_headers, INTERNAL_HEADERS)
+        headers.prepare_for_app(exchange)
+        service.admission.admit(exchange)
+
+    async def serve(self, loaded: Loaded, stop: asyncio.Event) -> None:
+        settings, hangup = self._settings, asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+        app, required = admin_pages.application(self._overview), settings.is_given("admin_port")
+        async with admin.serving(
+            app, LOOPBACK, settings.admin_port, required=required
+        ) as admin_port:
+            self._port = await self._server.listen(settings.host, settings.port)
+            self._apply(loaded, self._state.found if self._state else ())
+            if admin_port is not None:
+                log.info("the status page is at http://%s:%d", LOOPBACK, admin_port)
+            log.info("listening on %s", settings.url(self._port))
+            await self._save([])  # What it said has been acted on, and must not be again.
+            reloads = asyncio.create_task(self._reload_on(hangup))
+            await stop.wait()
+            reloads.cancel()
+            await self._shut_down()
+
+    # Manifests.
+
+    def _apply(self, loaded: Loaded, records: Iterable[ServiceRecord] = ()) -> None:
+        for note in loaded.notes:
+            log.warning("%s", note)
+        restored = {(r.namespace, r.name): r.replicas for r in records if r.phase == "Running"}
+        specs = {(spec.namespace, spec.name): spec for spec in loaded.services}
+        before, self._services = self._services, {}
+        for key, spec in specs.items():
+            if service := before.pop(key, None):
+                service.update(spec.revision)
+            else:
+                service = Service(spec, self._settings, self._budget, restored.get(key, 0))
+                service.scale()
+            self._services[key] = service
+        for service in before.values():
+            service.close()
+            self._leaving[service] = asyncio.create_task(self._see_off(service))
+        self._publish([(specs[key], service) for key, service in self._services.items()])
+
+    def _publish(self, services: list[tuple[ServiceSpec, Service]]) -> None:
+        self._routes = Routes(services)
+        known, self._overview.urls = self._overview.urls, {}
+        for spec, service in services:
+            url = self._settings.url(self._port)
+            if len(services) > 1:
+                url = f"http://{self._routes.hosts(spec, service)[0]}:{self._port}"
+            self._overview.urls[service] = url
+            if url != known.get(service):
+                log.info("%s is served at %s", service.label, url)
+
+    async def _reload_on(self, hangup: asyncio.Event) -> None:
+        while await hangup.wait():
+            hangup.clear()
+            try:
+                loaded = await asyncio.to_thread(_load, self._settings)
+            except ManifestError as error:
+                self._overview.reload_faults = error.faults
+                for fault in error.faults:
+                    log.error("%s", fault)
+                log.error("the manifests have faults, so nothing has changed")
+            else:
+                self._overview.reload_faults = []
+                self._apply(loaded)
+                log.info("reloaded")
+
+    async def _see_off(self, service: Service) -> None:
+        await service.admission.until_idle()
+        await service.stop("its service has left the manifests")
+        del self._leaving[service]
+
+    # The end.
+
+    async def _shut_down(self) -> None:
+        log.info("stopping once the requests in flight have finished")
+        self._overview.is_shutting_down = True
+        services = list(self._services.values())
+        for service in services:
+            service.close()
+        # First, as whoever asked us to stop may not wait for long.
+        saving = asyncio.create_task(self._save([self._record(each) for each in services]))
+        try:
+            await asyncio.wait_for(self._server.close(), self._settings.shutdown_grace_period)
+        except TimeoutError:
+            log.warning("--shutdown-grace-period has run out: ending the requests that are left")
+        for service in (*services, *self._leaving):
+            service.admission.fail_all(Unavailable("shutting down"))
+        stops = (service.stop("the activator is shutting down") for service in services)
+        await asyncio.gather(saving, *stops, *self._leaving.values())
+        log.info("stopped")
+
+    def _record(self, service: Service) -> ServiceRecord:
+        record = ServiceRecord(
+            namespace=service.namespace,
+            name=service.name,
+            revision=service.current.name,
+            replicas=len(service.current.live),
+            phase="Running",
+        )
+        if self._settings.shutdown_policy != LEAVE_RUNNING:
+            record.phase, record.reason = "Terminated", "Shutdown"
+            record.message = "its replicas were terminated because the activator was shut down"
+        return record
+
+    async def _save(self, records: list[ServiceRecord]) -> None:
+        if self._state is not None:
+            await asyncio.to_thread(self._state.write, [r for r in records if r.replicas])

@@ -1,0 +1,185 @@
+"""The settings of `activator serve`, and the service that its flags describe if no file does."""
+
+import json
+import os
+import re
+import shlex
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import replace
+from math import ceil
+from pathlib import Path
+
+from activator.local.spec import (
+    DEFAULT_MAX_SCALE,
+    REPLICA_PORT,
+    ContainerSpec,
+    RevisionSpec,
+    ScalingSpec,
+    ServiceSpec,
+)
+from activator.settings import StandaloneSettings
+from queueproxy.probes.spec import Probe, parse_probe
+from queueproxy.settings import (
+    BOOLEAN,
+    POSITIVE_SECONDS,
+    SECONDS,
+    Kind,
+    Setting,
+    whole_number,
+)
+
+SET_TERMINAL, LEAVE_RUNNING = "SetTerminal", "LeaveRunning"
+
+
+def _parse_policy(text: str) -> str:
+    if text not in (SET_TERMINAL, LEAVE_RUNNING):
+        raise ValueError(f"must be {SET_TERMINAL} or {LEAVE_RUNNING}")
+    return text
+
+
+def _parse_folder(text: str) -> Path:
+    if not text:
+        raise ValueError("must name a folder")
+    return Path(os.path.expanduser(text))
+
+
+def _parse_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", text):
+        raise ValueError("must be up to 63 lower-case letters, digits and inner hyphens")
+    return text
+
+
+def _parse_probe(text: str) -> Probe:
+    kind, _, rest = text.partition(":")
+    fields: object
+    if text.startswith("/"):
+        fields = {"httpGet": {"path": text}}
+    elif text == "tcp":
+        fields = {"tcpSocket": {}}
+    elif kind == "grpc":
+        fields = {"grpc": {"service": rest}}
+    elif kind == "exec":
+        fields = {"exec": {"command": shlex.split(rest)}}
+    elif text.startswith("{"):
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"is not valid JSON: {error}") from None
+    else:
+        raise ValueError("must be /PATH, tcp, grpc, grpc:SERVICE, exec:COMMAND or a probe as JSON")
+    return parse_probe(fields, REPLICA_PORT)
+
+
+def _probe_flag(flag: str, help: str) -> Setting[Probe | None]:
+    return Setting("", flag, Kind("PROBE", _parse_probe), None, help)
+
+
+class CommandSettings(StandaloneSettings):
+    """What a manifest would say. They are refused beside one."""
+
+    name = Setting("", "--name", Kind("NAME", _parse_name), "app", "the service's name")
+    startup_probe = _probe_flag(
+        "--startup-probe",
+        "must pass before anything else reaches the app: /PATH, tcp, grpc[:SERVICE], "
+        "exec:COMMAND, or a Kubernetes probe as JSON",
+    )
+    startup_budget = Setting(
+        "", "--startup-budget", POSITIVE_SECONDS, 240.0, "how long the app may take to start"
+    )
+    readiness_probe = _probe_flag("--readiness-probe", "must pass for the app to get requests")
+    liveness_probe = _probe_flag("--liveness-probe", "restarts the app when it keeps failing")
+    concurrency = Setting(
+        "", "--concurrency", whole_number(), 0, "requests at once for each replica; 0 is unlimited"
+    )
+    idle_window = Setting(
+        "",
+        "--idle-window",
+        whole_number(1, 3600, "SECONDS"),
+        60,
+        "time without requests after which the app is stopped",
+    )
+    min_scale = Setting("", "--min-scale", whole_number(), 0, "replicas that always run")
+    max_scale = Setting(
+        "", "--max-scale", whole_number(1), DEFAULT_MAX_SCALE, "the most replicas at once"
+    )
+    h2c = Setting("", "--h2c", BOOLEAN, False, "speak HTTP/2 to the app, as gRPC needs")
+    timeout = Setting("", "--timeout", SECONDS, 300.0, "for a whole request; 0 is off")
+
+    def service(self, command: list[str]) -> ServiceSpec:
+        """Raises SettingError."""
+        startup, deadline = self.startup_probe, self.startup_budget
+        if startup is not None:
+            if startup == Probe(startup.action, on_demand=True):  # It has no timing of its own.
+                startup = replace(startup, period=1, failure_threshold=ceil(deadline))
+            elif self.is_given("startup_budget"):
+                raise self.error("startup_budget", "--startup-probe sets a budget too; keep one")
+            deadline = startup.budget + RevisionSpec(containers=()).progress_deadline
+        max_scale = self.max_scale if self.is_given("max_scale") else None
+        if max_scale is not None and max_scale < self.min_scale:
+            raise self.error("max_scale", "must be at least --min-scale")
+        container = ContainerSpec(
+            "user-container",
+            tuple(command),
+            os.getcwd(),
+            serving=True,
+            startup=startup,
+            readiness=self.readiness_probe,
+            liveness=self.liveness_probe,
+        )
+        revision = RevisionSpec(
+            (container,),
+            scaling=ScalingSpec(
+                window=self.idle_window, min_scale=self.min_scale, max_scale=max_scale
+            ),
+            http2=self.h2c,
+            concurrency=self.concurrency,
+            timeout=self.timeout,
+            progress_deadline=deadline,
+        )
+        return ServiceSpec(self.name, revision)
+
+
+class ServeSettings(CommandSettings):
+    state_dir = Setting[Path | None](
+        "",
+        "--state-dir",
+        Kind("DIR", _parse_folder),
+        None,
+        "where to record what was running; by default under ~/.local/state/queueproxy",
+    )
+    shutdown_policy = Setting(
+        "",
+        "--shutdown-policy",
+        Kind(f"{SET_TERMINAL}|{LEAVE_RUNNING}", _parse_policy),
+        SET_TERMINAL,
+        f"with {LEAVE_RUNNING}, the next run starts the replicas that this one had",
+    )
+    stop_grace_period = Setting(
+        "", "--stop-grace-period", SECONDS, 10.0, "from a replica's SIGTERM to its SIGKILL"
+    )
+    strict_probes = Setting(
+        "QUEUEPROXY_STRICT_PROBES",
+        "--strict-probes",
+        BOOLEAN,
+        False,
+        "keep the kubelet's cadence, and do not check eagerly",
+    )
+    hold_slots = Setting(
+        "QUEUEPROXY_HOLD_SLOTS",
+        "--hold-slots",
+        BOOLEAN,
+        False,
+        "keep a slot taken until the app has answered, even if its caller has gone",
+    )
+    max_output_lines = Setting(
+        "", "--max-output-lines", whole_number(1), 1000, "logged each second for each container"
+    )
+
+    def __init__(self, environ: Mapping[str, str], flags: Namespace) -> None:
+        super().__init__(environ, flags)
+        self.files: list[Path] = flags.files
+        self.command: list[str] = flags.command
+        for name in vars(CommandSettings) if self.files else ():
+            if self.is_given(name):
+                raise self.error(name, "is for a command without a manifest; set it in the file")
