@@ -2,14 +2,31 @@
 
 import asyncio
 from collections.abc import Sequence
+from itertools import chain
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from queueproxy.relay.errors import BadAnswer, ConnectionBroken, ProxyError, describe
+from queueproxy.relay import sockets
+from queueproxy.relay.errors import (
+    BadAnswer,
+    BadMessage,
+    ConnectFailed,
+    ConnectionBroken,
+    ProxyError,
+    describe,
+)
 from queueproxy.relay.exchange import Exchange
 from queueproxy.relay.http1.head import too_large
-from queueproxy.relay.http2.session import CANCEL, REFUSED_STREAM, Session, Stream, error_name
+from queueproxy.relay.http2.session import (
+    CANCEL,
+    FIELD_OVERHEAD,
+    MAX_FIELD_BYTES,
+    REFUSED_STREAM,
+    Session,
+    Stream,
+    error_name,
+)
 from queueproxy.relay.limits import DEFAULT_LIMITS
 from queueproxy.relay.message import UNKNOWN, Field, Headers, Response, has_body
 from queueproxy.relay.semantics import HOP_BY_HOP, content_length, strip_hop_by_hop
@@ -21,7 +38,11 @@ _MAX_STREAMS = 1000  # Even if the app sets no limit: a connection's loss takes 
 
 
 class CalleeStream(Stream):
-    __slots__ = ()
+    __slots__ = ("offset",)
+
+    def __init__(self, session: Session, stream_id: int) -> None:
+        super().__init__(session, stream_id)
+        self.offset = session.written  # None of the request is in the bytes before this.
 
     def on_data(self, exchange: Exchange, data: bytes) -> None:
         exchange.response_data(data)
@@ -63,25 +84,25 @@ class Http2Client(Session):
         self._greeted = asyncio.Event()
         self._problem = ""
         self._max_streams = self._max_head_bytes = 0
-        self._last_opened = self._last_written = 0
+        self._undelivered = 0  # Bytes at the end of what we wrote that the app never got.
         self._last_accepted = inf  # As a GOAWAY says.
-        self._proven = self._retiring = False
+        self._heard = self._proven = self._retiring = False
 
     # For the pool.
 
     async def established(self) -> None:
         await self._greeted.wait()
-        if self.ended:
+        if not self._retiring:
+            return
+        if self._heard and self._last_accepted == inf and not self._max_streams:
             raise BadAnswer(f"the app does not answer in HTTP/2: {self._problem}")
+        reason = f"cannot connect to {self._pool.authority.decode()}: it closed the connection"
+        raise ConnectFailed(reason, kind="connection_terminated")
 
     def start(self, exchange: Exchange) -> bool:
         request = exchange.request
         if self._retiring or self.transport.is_closing() or len(self.streams) >= self._max_streams:
             return False
-        if request.size > self._max_head_bytes:  # The app might drop every stream for it.
-            self._offer()
-            exchange.fail(too_large(self._max_head_bytes))
-            return True
         fields = request.headers.fields.copy()
         _, host = fields.pop(b"host", (b"", b""))
         head = [
@@ -91,22 +112,36 @@ class Http2Client(Session):
             (b":path", request.target),
             *fields.values(),
         ]
+        if refusal := self._check_size(head):
+            self._offer()
+            exchange.fail(refusal)
+            return True
         bodiless = exchange.is_bodiless
         stream_id = self.open_stream(head, end=bodiless)
         if stream_id is None:
             self.close()
             return False
-        self._last_opened = stream_id
         stream = CalleeStream(self, stream_id)
         stream.exchange, stream.sent_end = exchange, bodiless
         exchange.attach(stream)
         self._offer()
         return True
 
+    def _check_size(self, head: list[Field]) -> BadMessage | None:
+        """For a head that is too large, the app might drop every stream on the connection."""
+        size = sum(map(len, chain.from_iterable(head))) + FIELD_OVERHEAD * len(head)
+        if size > self._max_head_bytes:
+            return too_large(self._max_head_bytes)
+        if size > MAX_FIELD_BYTES and max(map(len, chain.from_iterable(head))) > MAX_FIELD_BYTES:
+            return BadMessage(f"a header is larger than {MAX_FIELD_BYTES} bytes", status=431)
+        return None
+
     def _offer(self) -> None:
         self.idle_since = monotonic()
         if len(self.streams) < self._max_streams and not self._retiring:
             self._pool.recycle(self)
+        elif not self.streams:
+            self.close()
 
     def close(self) -> None:
         self._retiring = True
@@ -116,12 +151,17 @@ class Http2Client(Session):
 
     # From the app.
 
+    def buffer_updated(self, nbytes: int) -> None:
+        self._heard = True
+        super().buffer_updated(nbytes)
+
     def on_settings(self) -> None:
         max_streams, self._max_head_bytes = self.peer_limits()
         self._max_streams = min(max_streams, _MAX_STREAMS)
         if self._greeted.is_set():
             self._offer()
-        self._greeted.set()
+        elif max_streams:  # An app that allows none yet would allow none on a new connection.
+            self._greeted.set()
 
     def on_head(self, stream_id: int, fields: Sequence[Field], end: bool) -> None:
         stream = self.streams.get(stream_id)
@@ -142,7 +182,7 @@ class Http2Client(Session):
             stream.received_end = True
             exchange.response_end()
 
-    def on_stream_closed(self) -> None:
+    def on_stream_closed(self, broken: bool) -> None:
         if self._retiring:
             self.close()
         elif self not in self._pool.free:
@@ -153,12 +193,6 @@ class Http2Client(Session):
         self.close()
         self._pool.dropped(self)
 
-    def write(self) -> bool:
-        wrote = super().write()
-        if wrote:
-            self._last_written = self._last_opened
-        return wrote
-
     def on_ended(self, problem: str) -> None:
         self._problem = problem or "it closed the connection"
         expected, self._retiring = self._retiring, True
@@ -167,16 +201,25 @@ class Http2Client(Session):
         if self._greeted.is_set() and (self.streams or not expected):
             self._pool.dropped(self)
         self._greeted.set()
+        delivered = self.written - self._undelivered
         for stream in list(self.streams.values()):
+            assert isinstance(stream, CalleeStream)
             stream.closed = True
             if stream.exchange is not None:
                 error = ConnectionBroken(f"the app's answer was cut off: {self._problem}")
-                error.unsent = stream.id > min(self._last_written, self._last_accepted)
+                error.unsent = stream.offset >= delivered or stream.id > self._last_accepted
                 error.stale = self._proven
                 stream.exchange.callee_failed(error)
 
     def eof_received(self) -> None:
+        # A FIN acknowledges all that its sender had received. A reset proves nothing.
+        if not self._pool.secure:
+            unsent = self.transport.get_write_buffer_size()
+            self._undelivered = unsent + sockets.unacknowledged_bytes(self.transport)
         self.end("")
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if exc is not None and self.streams and not self._pool.secure:
+            # A write can break before we have read the app's last answers and its GOAWAY.
+            self.receive(sockets.read_remains(self.transport))
         self.end(describe(exc) if exc else "")

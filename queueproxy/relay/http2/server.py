@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from queueproxy.relay import sockets
 from queueproxy.relay.errors import BadMessage, ProxyError
 from queueproxy.relay.exchange import HELD_BODY_BYTES, Exchange
 from queueproxy.relay.http1.head import too_large
+from queueproxy.relay.http2.heads import HeadWatch
 from queueproxy.relay.http2.session import (
     DEFAULT_WINDOW,
+    ENHANCE_YOUR_CALM,
     INTERNAL_ERROR,
     NO_ERROR,
+    REFUSED_STREAM,
     Session,
     Stream,
 )
@@ -23,6 +27,10 @@ if TYPE_CHECKING:
     from queueproxy.relay.server import Server
 
 _LAST_BYTES_SECONDS = 30  # At shutdown, for callers who are not taking the rest of their answers.
+
+# HPACK can pack the largest head into 300 bytes, so a connection may have only a few large ones.
+_LARGE_HEAD_BYTES = 1 << 16
+_MAX_LARGE_HEADS = 16
 
 
 class CallerStream(Stream):
@@ -106,11 +114,20 @@ class Http2Connection(Session):
         self._server = server
         self._client = client
         self._arrivals: list[Exchange] = []
-        self._warned = False
+        self._heads = HeadWatch(server.deadlines, server.limits.head_seconds, self._head_is_late)
+        self._resets_left = float(server.limits.resets)
+        self._last_reset_at = monotonic()
+        self._warned = self._flooded = False
 
     def receive(self, data: bytes | memoryview) -> None:
-        super().receive(data)
-        # Only now, so that a request which the same bytes reset or spoil never reaches the app.
+        for piece in self._heads.split(memoryview(data)):
+            super().receive(piece)
+            # Only now, so that a request which the same bytes reset or spoil never reaches the app.
+            self._hand_on_arrivals()
+        if self.ended:
+            self._heads.stop()
+
+    def _hand_on_arrivals(self) -> None:
         arrivals, self._arrivals = self._arrivals, []
         for exchange in arrivals:
             if not exchange.done:
@@ -121,6 +138,10 @@ class Http2Connection(Session):
     def on_head(self, stream_id: int, fields: Sequence[Field], end: bool) -> None:
         request = _read_request(fields, end)
         stream = CallerStream(self, stream_id)
+        self.last_peer_stream = stream_id
+        if request.size > _LARGE_HEAD_BYTES and self._count_large_heads() >= _MAX_LARGE_HEADS:
+            stream.reset(REFUSED_STREAM)
+            return
         stream.exchange = exchange = Exchange(request, stream, self._client, self._server.name)
         stream.received_end = exchange.request_ended = end
         try:
@@ -133,6 +154,32 @@ class Http2Connection(Session):
             exchange.fail(error)
         else:
             self._arrivals.append(exchange)
+
+    def _count_large_heads(self) -> int:
+        exchanges = filter(None, (stream.exchange for stream in self.streams.values()))
+        return sum(exchange.request.size > _LARGE_HEAD_BYTES for exchange in exchanges)
+
+    def _head_is_late(self) -> None:
+        seconds = self._server.limits.head_seconds
+        self.cut_off(ENHANCE_YOUR_CALM, f"the head took more than {seconds:g} s")
+
+    def on_stream_closed(self, broken: bool) -> None:
+        """A proxy in front of us resets streams for all of its callers, so the first answer to
+        a flood costs an honest peer nothing but a new connection."""
+        if not broken or self._flooded:
+            return
+        limits, now = self._server.limits, monotonic()
+        earned = (now - self._last_reset_at) * limits.resets / 3
+        self._resets_left = min(self._resets_left + earned, limits.resets) - 1
+        self._last_reset_at = now
+        if self._resets_left < -limits.resets - limits.streams:
+            self._flooded = True
+            reason = f"more than {limits.resets} streams were reset in a burst"
+            self.send_goaway(ENHANCE_YOUR_CALM, reason)
+            if not self.write():  # The engine takes new streams for as long as it cannot say so.
+                self.cut_off(ENHANCE_YOUR_CALM, reason)
+        elif self._resets_left < 0:
+            self.drain()
 
     def after_write(self) -> None:
         if self.unwanted_uploads:
@@ -147,16 +194,17 @@ class Http2Connection(Session):
             self.warn_of_goaway()
 
     def on_ping_answer(self) -> None:
-        if self._warned:
+        if self._warned and not self._flooded:
             self.send_goaway()
 
     def shut(self) -> None:
         if self.ended:
             return
+        unsent = self.transport.get_write_buffer_size()
+        is_idle = not (self.streams or unsent or sockets.unacknowledged_bytes(self.transport))
+        self._server.deadlines.watch(self, monotonic() + _LAST_BYTES_SECONDS)
         self.send_goaway()
-        if self.streams:
-            self._server.deadlines.watch(self, monotonic() + _LAST_BYTES_SECONDS)
-        elif self.write() and not self.transport.get_write_buffer_size():
+        if is_idle and self.write():
             self.transport.close()
 
     def expire(self, now: float) -> None:
@@ -171,6 +219,7 @@ class Http2Connection(Session):
             if stream.exchange is not None:
                 stream.exchange.caller_left()
         self.unwanted_uploads.clear()
+        self._heads.stop()
         if not self.transport.is_closing():
             self._server.hand_over(self, Lingering(self._server), self.transport)
 

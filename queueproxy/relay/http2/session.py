@@ -6,6 +6,7 @@ connection's own window is as large as it can be, so one stalled stream never st
 """
 
 import asyncio
+import struct
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,6 +25,10 @@ NO_ERROR = int(ErrorCode.NO_ERROR)
 INTERNAL_ERROR = int(ErrorCode.INTERNAL_ERROR)
 REFUSED_STREAM = int(ErrorCode.REFUSED_STREAM)
 CANCEL = int(ErrorCode.CANCEL)
+ENHANCE_YOUR_CALM = int(ErrorCode.ENHANCE_YOUR_CALM)
+
+FIELD_OVERHEAD = 32  # What each field counts for in a head's size, beyond its text.
+MAX_FIELD_BYTES = 1 << 16  # libnghttp2 ends the connection for a longer name or value.
 
 DEFAULT_WINDOW = 65535
 FLOWING_WINDOW = 1 << 19
@@ -32,6 +37,11 @@ GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"  # With empty S
 
 _LARGEST = 2**31 - 1
 _HIGH_WATER = 1 << 16
+_GOAWAY = 7
+_UNLIMITED_RATE = (_LARGEST, _LARGEST)
+# Frames that the engine ignores, such as those that cross a reset. Its own default, 330 a second,
+# is less than a busy and honest peer sends.
+_IGNORED_FRAMES_RATE = (30_000, 10_000)
 
 
 class Stream(ABC):
@@ -154,16 +164,19 @@ class Session(asyncio.BufferedProtocol, ABC):
         self.streams: dict[int, Stream] = {}
         self.blocked: set[Stream] = set()
         self.ended = False
+        self.written = 0  # Bytes, over the connection's life.
+        self.last_peer_stream = 0
         self._write_paused = self._flush_scheduled = False
         self._call_soon = asyncio.get_running_loop().call_soon
         # Twice our own limits, since going past the engine's costs the whole connection.
         config = ngh2.Configuration(
             auto_window_update=False,
             max_send_header_block_length=4 * limits.head_bytes,
-            max_inbound_header_list_size=2 * limits.head_bytes,
+            max_inbound_header_list_size=2 * (limits.head_bytes + FIELD_OVERHEAD * MAX_FIELDS),
             max_inbound_header_count=2 * MAX_FIELDS,
             max_continuations=limits.continuations,
-            stream_reset_rate_limit=(limits.resets, max(limits.resets // 3, 1)),
+            stream_reset_rate_limit=_UNLIMITED_RATE,  # The server counts them, more gently.
+            glitch_rate_limit=_IGNORED_FRAMES_RATE if is_server else _UNLIMITED_RATE,
         )
         settings: dict[int, int] = {Setting.MAX_HEADER_LIST_SIZE: limits.head_bytes}
         if is_server:
@@ -190,8 +203,8 @@ class Session(asyncio.BufferedProtocol, ABC):
     def on_ping_answer(self) -> None:
         pass
 
-    def on_stream_closed(self) -> None:
-        pass
+    def on_stream_closed(self, broken: bool) -> None:
+        """`broken` if the peer reset it, or made the engine do so."""
 
     def after_write(self) -> None:
         pass
@@ -200,7 +213,7 @@ class Session(asyncio.BufferedProtocol, ABC):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.flush_soon()
+        self.write()
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return READ_BUFFER
@@ -223,7 +236,8 @@ class Session(asyncio.BufferedProtocol, ABC):
         try:
             self.engine.receive_data(data)
         except NGH2Error as error:
-            self.end(str(error))
+            is_flood = isinstance(error, ngh2.DenialOfServiceError)
+            self.cut_off(ENHANCE_YOUR_CALM if is_flood else ErrorCode.PROTOCOL_ERROR, str(error))
             return
         self._handle_events()
         self._flush()
@@ -286,15 +300,18 @@ class Session(asyncio.BufferedProtocol, ABC):
     def _close_stream(self, stream_id: int, code: int) -> None:
         stream = self.streams.pop(stream_id, None)
         if stream is not None:
+            broken = not stream.closed and (code != NO_ERROR or stream.reset_by_peer)
             stream.closed = True
             self.blocked.discard(stream)
-            self.on_stream_closed()
+            self.on_stream_closed(broken)
             if stream.exchange is not None:
                 stream.on_closed(stream.exchange, code)
 
     def acknowledge(self, size: int, stream_id: int) -> None:
-        if size and not self.ended:
+        try:
             self.engine.acknowledge_received_data(size, stream_id)
+        except NGH2Error:
+            return  # The connection is over, though we may have yet to handle the event.
 
     # Writing.
 
@@ -322,9 +339,13 @@ class Session(asyncio.BufferedProtocol, ABC):
         if self.ended or self._write_paused or self.transport.is_closing():
             return False
         try:
-            self.transport.write(self.engine.data_to_send())
+            data = self.engine.data_to_send()
         except NGH2Error as error:
             self.end(str(error))
+            return False
+        if data:
+            self.written += len(data)
+            self.transport.write(data)
         return True
 
     def _unblock(self) -> None:
@@ -333,6 +354,13 @@ class Session(asyncio.BufferedProtocol, ABC):
                 self.blocked.discard(stream)
                 if stream.exchange is not None:
                     stream.throttle_other_side(stream.exchange, paused=False)
+
+    def cut_off(self, code: int, reason: str) -> None:
+        """End the connection now and say why, which an engine that has failed cannot do."""
+        if not self.ended and not self.transport.is_closing():
+            payload = struct.pack(">II", self.last_peer_stream, code) + reason.encode()
+            self.transport.write(struct.pack(">IBI", len(payload) << 8 | _GOAWAY, 0, 0) + payload)
+        self.end(reason)
 
     def end(self, problem: str) -> None:
         if not self.ended:
@@ -352,7 +380,10 @@ class Session(asyncio.BufferedProtocol, ABC):
 
     def peer_limits(self) -> tuple[int, int]:
         """How many streams the peer takes at once, and how large a head."""
-        settings = self.engine.remote_settings
+        try:
+            settings = self.engine.remote_settings
+        except NGH2Error:
+            return 0, 0
         return (
             settings.get(Setting.MAX_CONCURRENT_STREAMS, _LARGEST),
             settings.get(Setting.MAX_HEADER_LIST_SIZE, _LARGEST),
@@ -362,13 +393,14 @@ class Session(asyncio.BufferedProtocol, ABC):
         """Stop new streams. Once the ping is answered, none can still be on its way."""
         with suppress(NGH2Error):
             self.engine.send_shutdown_notice()
+            self.write()  # Or the ping would overtake it.
             self.engine.ping()
         self.flush_soon()
 
-    def send_goaway(self) -> None:
+    def send_goaway(self, code: int = NO_ERROR, reason: str = "") -> None:
         """The connection ends by itself when its open streams have."""
         with suppress(NGH2Error):
-            self.engine.send_goaway()
+            self.engine.send_goaway(code, debug_data=reason.encode())
         self.flush_soon()
 
 
