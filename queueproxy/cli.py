@@ -1,5 +1,6 @@
 """The `queueproxy` command."""
 
+import logging
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -10,6 +11,8 @@ from queueproxy.sidecar.sidecar import Sidecar
 
 if TYPE_CHECKING:
     from argparse import Namespace
+
+log = logging.getLogger(__name__)
 
 _DESCRIPTION = """\
 A sidecar for Knative. It leaves the app alone until its startup probe passes, holds requests
@@ -22,7 +25,9 @@ def main() -> int:
 
 def _run() -> int:
     settings = SidecarSettings(os.environ, _parse_flags() if sys.argv[1:] else None)
-    logs.configure("queueproxy", settings.log_level, settings.log_format, settings.log_fields)
+    logs.configure("queueproxy", settings.least_level, settings.log_format, settings.log_fields)
+    for complaint in settings.complaints:
+        log.warning("ignoring %s", complaint)
     return process.run(lambda stop: Sidecar(settings).serve(stop))
 
 

@@ -13,7 +13,7 @@ NAMESPACE = b"knative-serving-namespace"
 # In our sidecar's probe answers.
 STARTUP_PROBES = b"Queueproxy-Startup-Probes"  # How many it enforces.
 CONCURRENCY = b"Queueproxy-Concurrency"
-STATE = b"Queueproxy-State"  # On a 503: starting, failed or unready.
+STATE = b"Queueproxy-State"  # On a 503: starting, failed, unready, or draining but still serving.
 
 _FOR_THE_SIDECAR = frozenset((REVISION, NAMESPACE, ORIGINAL_HOST))
 _FOR_THE_ACTIVATOR = frozenset((REVISION, NAMESPACE, NETWORK_HASH, HAND_BACK))

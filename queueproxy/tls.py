@@ -5,7 +5,7 @@ A setting that Python's ssl cannot honour is refused by name, never approximated
 
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from queueproxy.settings import SettingError
@@ -112,11 +112,12 @@ class ServerTls(ssl.SSLContext):
     and a pair that fails halfway would spoil the good one. Until the first, handshakes fail.
     """
 
-    def __new__(cls, policy: TlsPolicy) -> "ServerTls":
+    def __new__(cls, *args: object, **kwargs: object) -> "ServerTls":
         return super().__new__(cls, ssl.PROTOCOL_TLS_SERVER)
 
-    def __init__(self, policy: TlsPolicy) -> None:
+    def __init__(self, policy: TlsPolicy, protocols: Sequence[str] = ("h2", "http/1.1")) -> None:
         self._policy = policy
+        self._protocols = protocols
         self._pair: tuple[bytes, bytes] | None = None
         self._current = self._new_context()
 
@@ -146,6 +147,6 @@ class ServerTls(ssl.SSLContext):
 
     def _new_context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["h2", "http/1.1"])
+        context.set_alpn_protocols(self._protocols)
         self._policy.apply(context)
         return context

@@ -22,6 +22,7 @@ _SIGNAL_SECONDS = 1  # How far a SIGTERM may lag behind the preStop call.
 class Drain:
     def __init__(self, server: Server, admission: Admission, quiet_seconds: float) -> None:
         self.last_arrival = 0.0
+        self.is_final = False  # We have had the signal, so this is no restart of the app.
         self._server = server
         self._admission = admission
         self._quiet_seconds = quiet_seconds
@@ -43,6 +44,7 @@ class Drain:
             await stop.wait()
         finally:
             restarts.cancel()
+        self.is_final = True
         log.info("draining: stopping after %g s without a new request", self._quiet_seconds)
         self._server.begin_drain()
         self.last_arrival = monotonic()

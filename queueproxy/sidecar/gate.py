@@ -5,9 +5,10 @@ to this pod stops sending; the requests still on their way are better served tha
 """
 
 import asyncio
-import logging
 from contextlib import suppress
+from dataclasses import replace
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from queueproxy.admission import Admission
 from queueproxy.balancer import Replica
@@ -20,7 +21,8 @@ from queueproxy.relay.upstream import Upstream
 from queueproxy.sidecar.settings import SidecarSettings
 from queueproxy.telemetry.metrics import Histogram
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from queueproxy.sidecar.own_pod import OwnPod
 
 _DETECTION_SECONDS = 1
 
@@ -33,10 +35,15 @@ class Gate:
         self._app = TcpSocket(LOOPBACK, settings.app_port)
         self._replica: Replica | None = None
         self._detection: asyncio.Task[None] | None = None
-        startup = [probe for probe in settings.startup if not isinstance(probe.action, Exec)]
-        if len(startup) < len(settings.startup):
-            log.warning("cannot hold off for an exec startup probe: only the kubelet can run it")
-        self.startup_probes = len(startup)  # How many it enforces.
+        self._pod: OwnPod | None = None
+        self._life_began = 0.0
+        self.app_speaks_http2 = settings.app_speaks_http2
+        startup = settings.startup
+        if settings.exec_containers:
+            from queueproxy.sidecar import own_pod
+
+            self._pod = own_pod.OwnPod(settings, lambda reason: self.prober.lose(reason))
+            startup = [_as_followed(probe, own_pod.STATUS_LAG_SECONDS) for probe in startup]
         self.prober = Prober(
             "the app",
             self._app,
@@ -48,11 +55,30 @@ class Gate:
             check=self._check,
         )
 
+    @property
+    def startup_probes(self) -> int:
+        """How many it enforces."""
+        probes = self._settings.startup
+        if self._pod is not None and not self._pod.is_enforcing:
+            return sum(not isinstance(probe.action, Exec) for probe in probes)
+        return len(probes)
+
+    async def follow_pod(self) -> None:
+        if self._pod is not None:
+            await self._pod.follow()
+
     async def _check(self, probe: Probe) -> checks.Result:
+        if isinstance(probe.action, Exec):
+            assert self._pod is not None
+            await self._pod.until_started()
+            return checks.Result()
         return await checks.check(probe, detect_http2=self._settings.detect_http2)
 
     def _follow_prober(self) -> None:
         self._admission.refusal = None
+        if self._pod is not None and self._life_began != self.prober.health.armed_at:
+            self._life_began = self.prober.health.armed_at
+            self._pod.doubt()
         if not self.prober.health.has_been_ready:
             self._close()
         elif self._replica is None:
@@ -75,6 +101,7 @@ class Gate:
         with suppress(TimeoutError):
             async with asyncio.timeout(_DETECTION_SECONDS):
                 replica.upstream.http2 = await checks.speaks_http2(self._app)
+        self.app_speaks_http2 = replica.upstream.http2
         self._admission.add(replica)
 
     def _close(self) -> None:
@@ -84,3 +111,10 @@ class Gate:
         if replica is not None:
             self._admission.remove(replica)
             replica.upstream.close()
+
+
+def _as_followed(probe: Probe, lag: float) -> Probe:
+    """The kubelet has sat out an exec probe's delay for us, and its verdict reaches us late."""
+    if not isinstance(probe.action, Exec):
+        return probe
+    return replace(probe, initial_delay=0, period=probe.budget + lag, failure_threshold=1)

@@ -2,13 +2,14 @@
 
 import asyncio
 
-from queueproxy.headers import CONCURRENCY, NETWORK_HASH, NETWORK_PROBE, STARTUP_PROBES, STATE
+from queueproxy.headers import CONCURRENCY, NETWORK_PROBE, STARTUP_PROBES, STATE
 from queueproxy.network_probe import ACTIVATOR_AGENT, KUBELET_AGENT, TEXT, echo_hash
 from queueproxy.probes.health import Phase
-from queueproxy.relay.errors import BadMessage, Unavailable
+from queueproxy.relay.errors import PLAIN_TEXT, BadMessage, Unavailable
 from queueproxy.relay.exchange import Exchange
 from queueproxy.relay.message import Field, Headers
 from queueproxy.relay.server import Server
+from queueproxy.sidecar.drain import Drain
 from queueproxy.sidecar.gate import Gate
 
 _AGENTS = (KUBELET_AGENT, ACTIVATOR_AGENT, b"Knative-Autoscaling-Probe")
@@ -23,7 +24,8 @@ def is_probe(headers: Headers) -> bool:
 
 
 class ProbeAnswers:
-    def __init__(self, server: Server, gate: Gate, concurrency: int) -> None:
+    def __init__(self, server: Server, gate: Gate, drain: Drain, concurrency: int) -> None:
+        self._drain = drain
         self._server = server
         self._gate = gate
         self._concurrency = concurrency
@@ -33,12 +35,9 @@ class ProbeAnswers:
         headers = exchange.request.headers
         agent, asked_for = headers.get(b"user-agent"), headers.get(NETWORK_PROBE)
         if self._server.draining:
-            exchange.fail(Unavailable("shutting down"))
+            self._tell_draining(exchange)
         elif not agent.startswith(_AGENTS):
-            if route_hash := headers.get(NETWORK_HASH):
-                exchange.respond(200, fields=((b"K-Network-Hash", route_hash), *self._about_us()))
-            else:
-                echo_hash(exchange)  # Refuses it.
+            echo_hash(exchange, self._about_us())
         elif asked_for != b"queue":
             shown = asked_for.decode(errors="replace")
             reason = f"unexpected probe header value: {shown}"
@@ -55,13 +54,20 @@ class ProbeAnswers:
         # The kubelet has the user's failureThreshold too, and it must be applied only once.
         for_kubelet = agent.startswith(KUBELET_AGENT)
         if self._server.draining:
-            exchange.fail(Unavailable("shutting down"))
+            self._tell_draining(exchange)
         elif prober.health.is_passing() if for_kubelet else prober.phase is Phase.READY:
             exchange.respond(200, b"queue", (*TEXT, *about_us))
         else:
             why = Unavailable(prober.explain()).proxy_status(exchange.proxy)
             state = (STATE, prober.phase.value.encode())
             exchange.respond(503, b"", (*about_us, state, why))
+
+    def _tell_draining(self, exchange: Exchange) -> None:
+        error = Unavailable("shutting down")
+        fields = [*PLAIN_TEXT, error.proxy_status(exchange.proxy), *self._about_us()]
+        if self._drain.is_final and self._gate.prober.phase is Phase.READY:
+            fields.append((STATE, b"draining"))  # An activator with no other pod may still use us.
+        exchange.respond(error.status, error.body, fields)
 
     def _about_us(self) -> tuple[Field, ...]:
         """Also on the ingress's probe, which an activator can send without waking a stock

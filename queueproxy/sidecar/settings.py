@@ -1,6 +1,8 @@
 """The sidecar's settings: Knative's variables, and our own QUEUEPROXY_ ones."""
 
 import json
+import logging
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -9,14 +11,17 @@ from queueproxy.settings import (
     BOOLEAN,
     LISTEN_PORT,
     PORT,
+    POSITIVE_SECONDS,
     SECONDS,
     TEXT,
     Kind,
     Setting,
+    SettingError,
     Settings,
     choice,
     whole_number,
 )
+from queueproxy.telemetry.config import Observability
 from queueproxy.waiting import DEFAULT_MAX_WAITING
 
 if TYPE_CHECKING:
@@ -24,7 +29,18 @@ if TYPE_CHECKING:
 
 H2C_PORT = 8013
 
+STARTUP_ANNOTATION = "queueproxy/startup-probe"
+
 _JSON = Kind("JSON", str)
+_PATH = Kind("PATH", str)
+_ZAP_LEVELS = {
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warn": logging.WARNING,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    **dict.fromkeys(("dpanic", "panic", "fatal"), logging.CRITICAL),
+}
 
 
 class SidecarSettings(Settings):
@@ -119,33 +135,122 @@ class SidecarSettings(Settings):
     metrics_port = Setting(
         "QUEUEPROXY_METRICS_PORT", "--metrics-port", LISTEN_PORT, 9091, "port for Prometheus"
     )
+    tls_port = Setting(
+        "QUEUE_SERVING_TLS_PORT", "--tls-port", LISTEN_PORT, 8112, "port for traffic over TLS"
+    )
+    cert_dir = Setting(
+        "QUEUEPROXY_CERT_DIR",
+        "--cert-dir",
+        _PATH,
+        "/var/lib/knative/certs",
+        "TLS is on if tls.crt and tls.key are here",
+    )
+    cert_reload_seconds = Setting(
+        "QUEUEPROXY_CERT_RELOAD_SECONDS",
+        "--cert-reload-seconds",
+        POSITIVE_SECONDS,
+        60.0,
+        "how often to read them again",
+    )
+    observability_json = Setting(
+        "OBSERVABILITY_CONFIG", "--observability", _JSON, "", "metrics, traces and the request log"
+    )
+    podinfo_file = Setting("QUEUEPROXY_PODINFO_FILE", "", _PATH, "/etc/podinfo/annotations", "")
+    service_account_dir = Setting(
+        "QUEUEPROXY_SERVICE_ACCOUNT_DIR",
+        "",
+        _PATH,
+        "/var/run/secrets/kubernetes.io/serviceaccount",
+        "",
+    )
+    zap_level = Setting("SERVING_LOGGING_LEVEL", "", TEXT, "", "")
+    zap_config = Setting("SERVING_LOGGING_CONFIG", "", _JSON, "", "")
+    service = Setting("SERVING_SERVICE", "", TEXT, "", "")
+    configuration = Setting("SERVING_CONFIGURATION", "", TEXT, "", "")
     namespace = Setting("SERVING_NAMESPACE", "", TEXT, "", "")
     revision = Setting("SERVING_REVISION", "", TEXT, "", "")
     pod = Setting("SERVING_POD", "", TEXT, "", "")
+    pod_ip = Setting("SERVING_POD_IP", "", TEXT, "", "")
 
     def __init__(self, environ: Mapping[str, str], flags: "Namespace | None" = None) -> None:
         super().__init__(environ, flags)
+        self.environ = environ
         if self.port == self.app_port:
             name = "app_port" if self.is_given("app_port") else "port"
             raise self.error(name, "the app and the sidecar must have different ports")
-        self.startup = self._probes("startup_json", self.startup_json)
-        self.readiness = self._probes("readiness_json", self.readiness_json)
-        if any(isinstance(probe.action, Exec) for probe in self.readiness):
+        self.complaints: list[SettingError] = []  # Mistakes that Knative lets pass, as we must.
+        self.least_level = self.log_level if self.is_given("log_level") else self._knative_level()
+        startup = self._read_startup_probes()
+        self.startup = [probe for probe, _ in startup]
+        self.exec_containers = {name for probe, name in startup if isinstance(probe.action, Exec)}
+        self.readiness = self._read_readiness_probes()
+        try:
+            self.observability = Observability(self.observability_json)
+        except ValueError as error:
+            raise self.error("observability_json", str(error)) from None
+
+    def _knative_level(self) -> int:
+        configured = ""
+        try:
+            configured = str(json.loads(self.zap_config or "{}").get("level") or "")
+        except (ValueError, RecursionError, AttributeError):
+            self.complaints.append(self.error("zap_config", "must be a JSON object"))
+        for name, level in (("zap_level", self.zap_level), ("zap_config", configured)):
+            if level.lower() in _ZAP_LEVELS:
+                return _ZAP_LEVELS[level.lower()]
+            if level:
+                allowed = f"the level must be one of {', '.join(_ZAP_LEVELS)}"
+                self.complaints.append(self.error(name, allowed))
+        return self.log_level
+
+    def _read_startup_probes(self) -> list[tuple[Probe, str]]:
+        text = self.startup_json or self._annotation(STARTUP_ANNOTATION)
+        try:
+            return _parse_probes(text, self.app_port)
+        except ValueError as error:
+            if self.startup_json:
+                raise self.error("startup_json", str(error)) from None
+            raise SettingError(f"the annotation {STARTUP_ANNOTATION}", text, str(error)) from None
+
+    def _read_readiness_probes(self) -> list[Probe]:
+        try:
+            probes = [probe for probe, _ in _parse_probes(self.readiness_json, self.app_port)]
+        except ValueError as error:
+            raise self.error("readiness_json", str(error)) from None
+        if any(isinstance(probe.action, Exec) for probe in probes):
             problem = "a sidecar cannot run exec probes; use httpGet, tcpSocket or grpc"
             raise self.error("readiness_json", problem)
+        return probes
 
-    def _probes(self, name: str, text: str) -> list[Probe]:
+    def _annotation(self, key: str) -> str:
+        """From the downward API's file, which has a line key="value" for each, quoted as in Go."""
+        start = f'{key}="'
         try:
-            value = json.loads(text or "[]")
-        except (ValueError, RecursionError) as error:
-            raise self.error(
-                name, f"must be a probe, or a list of them, as JSON: {error}"
-            ) from None
-        try:
-            probes = value if isinstance(value, list) else [value]
-            return [parse_probe(probe, self.app_port) for probe in probes]
-        except ValueError as error:
-            raise self.error(name, str(error)) from None
+            with open(self.podinfo_file, encoding="utf-8") as file:
+                line = next((line for line in file if line.startswith(start)), "")
+            quoted = line.rstrip()[len(start) : -1]
+            return quoted.encode("latin-1", "backslashreplace").decode("unicode_escape").strip()
+        except (OSError, ValueError) as error:
+            if isinstance(error, FileNotFoundError) and not self.is_given("podinfo_file"):
+                return ""
+            problem = f"cannot read the pod's annotations: {error}"
+            raise SettingError("QUEUEPROXY_PODINFO_FILE", self.podinfo_file, problem) from None
+
+    @property
+    def has_certificates(self) -> bool:
+        """A Secret that is mounted but still empty leaves TLS off, as in Knative."""
+        files = (os.path.join(self.cert_dir, name) for name in ("tls.crt", "tls.key"))
+        return all(map(os.path.exists, files))
+
+    @property
+    def metrics_address(self) -> tuple[str, int] | None:
+        config = self.observability
+        if self.is_given("metrics_port") or not self.is_given("observability_json"):
+            return config.prometheus_host or self.host, self.metrics_port
+        if config.metrics_protocol != "prometheus":
+            return None
+        port = self.metrics_port if config.prometheus_port is None else config.prometheus_port
+        return config.prometheus_host or self.host, port
 
     @property
     def app_speaks_http2(self) -> bool:
@@ -162,3 +267,16 @@ class SidecarSettings(Settings):
         if not self.revision:
             return {}
         return {"knative.dev/key": f"{self.namespace}/{self.revision}", "knative.dev/pod": self.pod}
+
+
+def _parse_probes(text: str, app_port: int) -> list[tuple[Probe, str]]:
+    """Each with the name of its container, where the webhook has added that."""
+    try:
+        value = json.loads(text or "[]")
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"must be a probe, or a list of them, as JSON: {error}") from None
+    return [
+        (parse_probe(fields, app_port), str(fields.get("container") or ""))
+        for fields in (value if isinstance(value, list) else [value])
+        if fields is not None  # How Go writes a container without a probe.
+    ]

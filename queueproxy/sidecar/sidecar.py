@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from collections.abc import Callable, Coroutine
 from time import monotonic
+from typing import TYPE_CHECKING
 
-from queueproxy.admission import Admission, hand_back
+from queueproxy.admission import Admission, Observer, hand_back
 from queueproxy.headers import prepare_for_app
 from queueproxy.probes.health import Phase
 from queueproxy.relay.errors import ProxyError
@@ -18,6 +20,9 @@ from queueproxy.sidecar.settings import SidecarSettings
 from queueproxy.sidecar.stats import Stats
 from queueproxy.telemetry.metrics import RequestMetrics
 from queueproxy.waiting import ByteBudget
+
+if TYPE_CHECKING:
+    from queueproxy.sidecar.reporting import Reporting
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +40,21 @@ class Sidecar:
         self._settings = settings
         self._stats = Stats(settings.pod, monotonic())
         self._metrics = RequestMetrics()
-        self._server = Server(NAME, self._handle, settings.limits)
+        self._reporting: Reporting | None = None
+        handle: Handler = self._handle
+        observers: tuple[Observer, ...] = (self._stats, self._metrics)
+        if not settings.observability.is_off:
+            from queueproxy.sidecar import reporting
+
+            self._reporting = reporting.Reporting(
+                settings,
+                depth=lambda: self._admission.in_flight + self._admission.waiting,
+                app_speaks_http2=lambda: self._gate.app_speaks_http2,
+            )
+            handle, observers = self._reporting.around(handle), (*observers, self._reporting)
+        self._server = Server(NAME, handle, settings.limits)
         self._side_servers: list[Server] = []
-        self._admission = Admission(
+        self._admission: Admission = Admission(
             Timeouts(
                 settings.timeout,
                 settings.response_start_timeout,
@@ -48,13 +65,13 @@ class Sidecar:
             concurrency=settings.concurrency,
             max_waiting=settings.max_waiting,
             budget=ByteBudget(settings.max_held_bytes),
-            observers=(self._stats, self._metrics),
+            observers=observers,
             on_demand=lambda: self._gate.prober.nudge(),
             hold_slots=settings.hold_slots,
         )
         self._gate: Gate = Gate(settings, self._admission, self._metrics.cold_start)
-        self._probes = ProbeAnswers(self._server, self._gate, settings.concurrency)
         self._drain = Drain(self._server, self._admission, settings.drain_seconds)
+        self._probes = ProbeAnswers(self._server, self._gate, self._drain, settings.concurrency)
 
     def _handle(self, exchange: Exchange) -> None:
         headers = exchange.request.headers
@@ -75,35 +92,62 @@ class Sidecar:
         settings, prober = self._settings, self._gate.prober
         await self._listen_aside("admin_port", b"/wait-for-drain", self._drain.wait_for_drain)
         await self._listen_aside("stats_port", b"/metrics", self._stats.answer)
-        await self._listen_aside("metrics_port", b"/metrics", self._answer_scrape)
+        if address := settings.metrics_address:
+            await self._listen_aside("metrics_port", b"/metrics", self._answer_scrape, address)
+        chores = [self._stats.run, self._gate.follow_pod]
+        if settings.has_certificates:
+            chores.append(await self._listen_with_tls())
         port = await self._server.listen(settings.host, settings.port)
         log.info("listening on port %d for the app on port %d", port, settings.app_port)
         prober.start()
-        ticker = asyncio.create_task(self._stats.run())
+        tasks = [asyncio.create_task(chore()) for chore in chores]
         try:
             await self._drain.run(stop, lambda: prober.expect_restart(settings.restart_seconds))
             await asyncio.gather(*(each.close() for each in (self._server, *self._side_servers)))
         finally:
-            ticker.cancel()
+            for task in tasks:
+                task.cancel()
             prober.stop()
+        if self._reporting is not None:
+            self._reporting.close()
         log.info("drained")
 
-    async def _listen_aside(self, setting: str, path: bytes, answer: Handler) -> None:
+    async def _listen_with_tls(self) -> Callable[[], Coroutine[None, None, None]]:
+        """Returns the chore that keeps the certificate up to date."""
+        from queueproxy.sidecar.certificates import Certificates
+
+        settings = self._settings
+        certificates = Certificates(settings.cert_dir, settings.environ)
+        port = await self._server.listen(settings.host, settings.tls_port, certificates.context)
+        log.info("TLS is on port %d", port)
+        return lambda: certificates.follow(settings.cert_reload_seconds)
+
+    async def _listen_aside(
+        self, setting: str, path: bytes, answer: Handler, address: tuple[str, int] | None = None
+    ) -> None:
         def route(exchange: Exchange) -> None:
             if exchange.request.target.partition(b"?")[0] != path:
                 raise ProxyError("not found", status=404, kind="destination_not_found")
             answer(exchange)
 
         settings, server = self._settings, Server(NAME, route)
+        host, port = address or (settings.host, getattr(settings, setting))
+        name = setting.replace("_", " ")
+        if port == settings.app_port:  # The app may not have bound it yet.
+            if settings.is_given(setting):
+                raise settings.error(setting, "the app and the sidecar must have different ports")
+            log.warning("port %d is the app's; going on without the %s", port, name)
+            return
         try:
-            port = await server.listen(settings.host, getattr(settings, setting))
+            port = await server.listen(host, port)
         except ListenError as error:
             # Outside Knative, a port that nobody asked for is no reason not to serve.
-            if settings.revision or settings.is_given(setting):
+            configured = address is not None and settings.is_given("observability_json")
+            if settings.revision or settings.is_given(setting) or configured:
                 raise
-            log.warning("%s; going on without the %s", error, setting.replace("_", " "))
+            log.warning("%s; going on without the %s", error, name)
         else:
-            log.debug("%s %d", setting.replace("_", " "), port)
+            log.debug("%s %d", name, port)
             self._side_servers.append(server)
 
     def _answer_scrape(self, exchange: Exchange) -> None:
@@ -115,4 +159,6 @@ class Sidecar:
             is_current = phase is self._gate.prober.phase
             help = "1 for the state that the app's probes are in."
             scrape.gauge(f"{NAME}_probe_state", help, {"state": phase.value}, is_current)
+        if self._reporting is not None:
+            self._reporting.report(scrape)
         exchange.respond(200, scrape.render(), ((b"Content-Type", CONTENT_TYPE.encode()),))

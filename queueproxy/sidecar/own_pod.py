@@ -1,0 +1,205 @@
+"""Exec startup probes, which only the kubelet can run, followed through our own Pod's status.
+
+One watch is kept open, and needs RBAC that Knative does not grant. Whenever the status cannot be
+had, the probes are waived and we stop saying that we enforce them, so an activator waits for
+Kubernetes' own verdict.
+
+The status lags behind the app. When we lose the app while it still says that all is well, it is
+not believed until it changes, or until the kubelet has had time enough to change it.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import random
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from queueproxy.relay.errors import ProxyError
+from queueproxy.relay.fetch import fetch
+from queueproxy.relay.message import Headers, Request
+from queueproxy.relay.upstream import Upstream
+from queueproxy.sidecar.settings import SidecarSettings
+
+log = logging.getLogger(__name__)
+
+STATUS_LAG_SECONDS = 5  # The kubelet looks at its containers every second.
+
+_FIRST_EVENT_SECONDS = 5
+_WATCH_SECONDS = 600
+_PAUSES = (1, 2, 4, 8, 16, 30)  # Between watches, by how many in a row have failed.
+_MAX_EVENT_BYTES = 4 << 20  # Kubernetes stores no object of even half this size.
+_SIDECAR = "queue-proxy"
+
+
+class _Refused(Exception):
+    """Asking again would not help."""
+
+
+class _Container(NamedTuple):
+    instance: object  # None unless it is running.
+    started: bool
+
+
+class OwnPod:
+    """An empty name among the settings' `exec_containers` stands for all with such a probe.
+
+    `on_restart` is called when one of them, having started, is gone or is starting again.
+    """
+
+    def __init__(
+        self,
+        settings: SidecarSettings,
+        on_restart: Callable[[str], None],
+    ) -> None:
+        self.is_enforcing = True
+        self._settings = settings
+        self._host = settings.environ.get("KUBERNETES_SERVICE_HOST", "")
+        self._port = settings.environ.get("KUBERNETES_SERVICE_PORT") or "443"
+        self._named = settings.exec_containers
+        self._on_restart = on_restart
+        self._followed: set[str] = set()
+        self._statuses: dict[str, _Container] = {}
+        self._doubted_until = 0.0
+        self._has_failed = self._has_warned = False
+        self._changed = asyncio.Event()
+
+    def doubt(self) -> None:
+        """The app is beginning a new life."""
+        if self._statuses and all(status.started for status in self._statuses.values()):
+            self._doubted_until = monotonic() + STATUS_LAG_SECONDS
+
+    async def until_started(self) -> None:
+        """Also returns if there is no telling, and then `is_enforcing` is false."""
+        while True:
+            self.is_enforcing = not self._has_failed
+            doubt = self._doubted_until - monotonic()
+            if self._has_failed or (self._has_started() and doubt <= 0):
+                return
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), doubt if doubt > 0 else None)
+
+    def _has_started(self) -> bool:
+        started = {name for name, status in self._statuses.items() if status.started}
+        return bool(self._followed) and self._followed <= started
+
+    async def follow(self) -> None:
+        failures = 0
+        while True:
+            heard = asyncio.Event()
+            try:
+                await self._watch(heard)
+                reason = "the API server sent nothing"
+            except _Refused as error:
+                self._fail(str(error))
+                return
+            except (OSError, ProxyError, ValueError, LookupError, TypeError) as error:
+                reason = str(error) or "the API server does not answer"
+            failures = 0 if heard.is_set() else min(failures + 1, len(_PAUSES) - 1)
+            if failures:
+                self._fail(reason)
+            await asyncio.sleep(_PAUSES[failures] * random.uniform(1, 1.25))
+
+    def _fail(self, reason: str) -> None:
+        if not self._has_warned:
+            log.warning("cannot hold off for an exec startup probe: %s", reason)
+        self._has_failed = self._has_warned = True
+        self._wake()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _watch(self, heard: asyncio.Event) -> None:
+        """A watch with no resource version begins with the Pod as it is, so none can expire."""
+        upstream, request = self._prepare()
+        unread = bytearray()
+        pieces: asyncio.Queue[bytes] = asyncio.Queue()
+        call = asyncio.create_task(fetch(upstream, request, on_data=pieces.put_nowait))
+        call.add_done_callback(lambda _: pieces.put_nowait(b""))
+        try:
+            async with asyncio.timeout(_FIRST_EVENT_SECONDS) as limit:
+                while piece := await pieces.get():
+                    unread += piece
+                    if len(unread) > _MAX_EVENT_BYTES:
+                        raise ValueError("the API server sent an oversized event")
+                    *lines, unread = unread.split(b"\n") if b"\n" in piece else [unread]
+                    for line in lines:
+                        self._observe(json.loads(line))
+                        if not heard.is_set():
+                            heard.set()
+                            limit.reschedule(
+                                asyncio.get_running_loop().time() + _WATCH_SECONDS + 30
+                            )
+            status = call.result().status
+        finally:
+            call.cancel()
+            await asyncio.gather(call, return_exceptions=True)
+            upstream.close()
+        if status == 403:
+            raise _Refused("this pod's service account may not watch pods")
+        if status != 200:
+            raise ValueError(f"the API server answered with status {status}")
+
+    def _prepare(self) -> tuple[Upstream, Request]:
+        settings, folder = self._settings, self._settings.service_account_dir
+        if not (self._host and settings.namespace and settings.pod):
+            raise _Refused("only the kubelet can run it, and this is not a Knative pod")
+        try:
+            with open(os.path.join(folder, "token"), "rb") as file:  # Every time: it rotates.
+                token = file.read().strip()
+        except FileNotFoundError:
+            raise _Refused("this pod has no service account token") from None
+        tls = ssl.create_default_context(cafile=os.path.join(folder, "ca.crt"))
+        target = (
+            f"/api/v1/namespaces/{quote(settings.namespace)}/pods?watch=true"
+            f"&fieldSelector=metadata.name%3D{quote(settings.pod)}&timeoutSeconds={_WATCH_SECONDS}"
+        )
+        fields = (b"Authorization", b"Bearer " + token), (b"User-Agent", b"queueproxy")
+        request = Request(b"GET", target.encode(), Headers(fields))
+        return Upstream(self._host, int(self._port), tls=tls), request
+
+    def _observe(self, event: dict[str, Any]) -> None:
+        if event["type"] not in ("ADDED", "MODIFIED"):
+            raise ValueError(f"the watch ended with {event['type']}")
+        pod, was_started = event["object"], self._has_started()
+        with_exec = {
+            container["name"]
+            for container in pod["spec"]["containers"]
+            if "exec" in (container.get("startupProbe") or ())
+        }
+        self._followed = with_exec if "" in self._named else self._named
+        if not (self._followed and self._followed <= with_exec):
+            raise _Refused("the Pod has no such probe")
+
+        before, self._statuses = self._statuses, _statuses(pod)
+        if self._statuses != before:
+            self._doubted_until = 0
+        self._has_failed = False
+        # `started` alone can also flicker, when the kubelet itself is restarted.
+        replaced = [
+            name
+            for name in self._followed
+            if was_started and before[name].instance != self._statuses.get(name, _ABSENT).instance
+        ]
+        if replaced and not self._has_started():
+            self._on_restart(f"the container {replaced[0]} has stopped")
+        self._wake()
+
+
+_ABSENT = _Container(None, started=False)
+
+
+def _statuses(pod: dict[str, Any]) -> dict[str, _Container]:
+    return {
+        status["name"]: _Container(status.get("containerID"), bool(status.get("started")))
+        if "running" in (status.get("state") or ())
+        else _ABSENT
+        for status in pod["status"].get("containerStatuses") or ()
+        if status["name"] != _SIDECAR
+    }

@@ -1,0 +1,92 @@
+"""OBSERVABILITY_CONFIG, as Knative's controller writes it. Keys that we have no use for pass."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+T = TypeVar("T")
+
+OTLP_PROTOCOLS = ("grpc", "http/protobuf")
+
+_DEFAULT_EXPORT_SECONDS = 60
+_KINDS = {dict: "an object", str: "a string", bool: "true or false", float: "a number"}
+
+
+class Observability:
+    """Raises ValueError, naming the key at fault."""
+
+    def __init__(self, text: str) -> None:
+        try:
+            self._root = json.loads(text or "{}", parse_int=float)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"must be a JSON object: {error}") from None
+        if not isinstance(self._root, dict):
+            raise ValueError("must be a JSON object")
+
+        self.metrics_protocol = self._protocol("requestMetrics", ("prometheus", *OTLP_PROTOCOLS))
+        self.metrics_url = self._collector("requestMetrics", self.metrics_protocol, "/v1/metrics")
+        self.prometheus_host, self.prometheus_port = self._prometheus_address()
+        nanoseconds = self._get("requestMetrics.exportInterval", 0.0)
+        if not 0 <= nanoseconds <= 2**63:
+            raise ValueError("requestMetrics.exportInterval must be nanoseconds, 0 or more")
+        self.export_seconds = nanoseconds / 1e9 or _DEFAULT_EXPORT_SECONDS
+
+        self.tracing_protocol = self._protocol("tracing", (*OTLP_PROTOCOLS, "stdout"))
+        self.tracing_url = self._collector("tracing", self.tracing_protocol, "/v1/traces")
+        rate = self._get("tracing.samplingRate", 0.0)
+        if not 0 <= rate <= 1:
+            raise ValueError("tracing.samplingRate must be from 0 to 1")
+        self.sampling_rate = 1.0 if self.tracing_protocol == "stdout" else rate
+
+        self.logs_probes = self._get("enableProbeRequestLog", False)
+        self.logs_requests = self._get("enableRequestLog", False)
+        self.log_template: str | None = None  # None for the default one.
+        if self._root.get("requestLogTemplate") is not None:
+            self.log_template = self._get("requestLogTemplate", "")
+            self.logs_requests &= bool(self.log_template)
+
+    @property
+    def is_off(self) -> bool:
+        return not (self.metrics_protocol or self.tracing_protocol or self.logs_requests)
+
+    def _get(self, path: str, default: T) -> T:
+        section, _, key = path.rpartition(".")
+        fields: dict[str, Any] = self._get(section, {}) if section else self._root
+        value = fields.get(key)
+        if value is None:
+            return default
+        if not isinstance(value, type(default)):
+            raise ValueError(f"{path} must be {_KINDS[type(default)]}")
+        return value
+
+    def _protocol(self, section: str, allowed: Sequence[str]) -> str:
+        """Empty for none."""
+        protocol = self._get(f"{section}.protocol", "")
+        if protocol not in ("", "none", *allowed):
+            options = ", ".join(("none", *allowed))
+            raise ValueError(f"{section}.protocol is {protocol[:40]!r}; must be one of {options}")
+        return "" if protocol == "none" else protocol
+
+    def _collector(self, section: str, protocol: str, default_path: str) -> str:
+        if protocol not in OTLP_PROTOCOLS:
+            return ""
+        endpoint = self._get(f"{section}.endpoint", "").strip()
+        try:
+            url = urlsplit(endpoint if "://" in endpoint else f"https://{endpoint}")
+            usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
+            raise ValueError(f"{section}.endpoint must be the collector's URL, or host:port")
+        return url._replace(path="" if protocol == "grpc" else url.path or default_path).geturl()
+
+    def _prometheus_address(self) -> tuple[str, int | None]:
+        endpoint = self._get("requestMetrics.endpoint", "").strip()
+        if self.metrics_protocol != "prometheus" or not endpoint:
+            return "", None
+        host, colon, port = endpoint.rpartition(":")
+        if not (colon and port.isdecimal() and len(port) <= 5 and int(port) <= 65535):
+            raise ValueError("requestMetrics.endpoint must be host:port or :port")
+        # To Go, both wildcards mean IPv4 and IPv6.
+        return "" if host in ("0.0.0.0", "[::]") else host.strip("[]"), int(port)

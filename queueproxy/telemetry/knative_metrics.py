@@ -1,0 +1,134 @@
+"""The request series that Knative's dashboards read, for Prometheus and for OTLP.
+
+A request costs one look-up and a few additions. Labels are worked out only when somebody collects,
+which another thread may do.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from queueproxy import __version__
+from queueproxy.relay.exchange import Exchange
+from queueproxy.telemetry.attributes import (
+    HTTP_SCOPE,
+    OTHER,
+    QUEUE_SCOPE,
+    Attributes,
+    Outcome,
+    outcome_key,
+)
+from queueproxy.telemetry.metrics import Histogram
+
+if TYPE_CHECKING:
+    from queueproxy.telemetry.exposition import Scrape
+
+MAX_OUTCOMES = 64  # Past this many, a new one is counted without its host and tag.
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0)
+_BYTES = (0, 5, 10, 25, 50, 75, 100, 250, 500, 750, 1000, 2500, 5000, 7500, 10000)
+_SUFFIXES = {"s": "_seconds", "By": "_bytes"}
+
+
+class Instrument(NamedTuple):
+    name: str
+    unit: str
+    help: str
+    scope: str = HTTP_SCOPE
+
+
+class Point(NamedTuple):
+    instrument: Instrument
+    attributes: Attributes
+    value: Histogram | int
+
+
+_DURATION = Instrument("http.server.request.duration", "s", "From a request's arrival to its end.")
+_REQUEST = Instrument("http.server.request.body.size", "By", "Bodies that callers sent.")
+_RESPONSE = Instrument("http.server.response.body.size", "By", "Bodies that callers got.")
+_APP_DURATION = Instrument("http.client.request.duration", "s", "Calls to the app.")
+_APP_REQUEST = Instrument("http.client.request.body.size", "By", "Bodies sent to the app.")
+_INVOCATION = Instrument(
+    "kn.serving.invocation.duration", "s", "A request's time in its slot.", QUEUE_SCOPE
+)
+_DEPTH = Instrument("kn.serving.queue.depth", "{request}", "Running and waiting.", QUEUE_SCOPE)
+
+
+class _Series:
+    __slots__ = ("duration", "in_app", "request", "response")
+
+    def __init__(self) -> None:
+        self.duration, self.in_app = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.request, self.response = Histogram(_BYTES), Histogram(_BYTES)
+
+
+class KnativeMetrics:
+    """`depth` is None where there is no concurrency limit."""
+
+    def __init__(
+        self, describe_app: Callable[[Outcome], Attributes], depth: Callable[[], int] | None
+    ) -> None:
+        self._describe_app = describe_app
+        self._depth = depth
+        self._series: dict[tuple[object, ...], _Series] = {}
+
+    @property
+    def has_counted(self) -> bool:
+        return bool(self._series)
+
+    def count(self, exchange: Exchange, now: float) -> None:
+        key = outcome_key(exchange)
+        series = self._series.get(key) or self._find(Outcome(*key).bounded())
+        elapsed = now - exchange.arrived
+        series.duration.observe(elapsed)
+        series.in_app.observe(elapsed - exchange.waited)
+        series.request.observe(exchange.request_bytes)
+        series.response.observe(exchange.response_bytes)
+
+    def _find(self, outcome: Outcome) -> _Series:
+        if outcome not in self._series and len(self._series) >= MAX_OUTCOMES:
+            outcome = outcome._replace(host=OTHER, tag=OTHER, default_route=b"")
+        return self._series.get(outcome) or self._series.setdefault(outcome, _Series())
+
+    def collect(self) -> list[Point]:
+        """Outcomes that an instrument does not tell apart are added up."""
+        points: dict[object, Point] = {}
+        for instrument, attributes, histogram in self._histograms():
+            empty = Point(instrument, attributes, Histogram(histogram.bounds))
+            total = points.setdefault((instrument, *attributes.items()), empty).value
+            assert isinstance(total, Histogram)
+            total.add(histogram)
+        depth = [Point(_DEPTH, {}, self._depth())] if self._depth else []
+        return [*points.values(), *depth]
+
+    def _histograms(self) -> Iterator[tuple[Instrument, Attributes, Histogram]]:
+        for key, series in self._series.copy().items():
+            outcome = Outcome._make(key)
+            server = outcome.as_server()
+            yield _DURATION, server, series.duration
+            yield _REQUEST, server, series.request
+            yield _RESPONSE, server, series.response
+            if outcome.sent:
+                client = self._describe_app(outcome)
+                yield _APP_DURATION, client, series.in_app
+                yield _APP_REQUEST, client, series.request
+                yield _INVOCATION, {"http.response.status_code": outcome.status}, series.in_app
+
+    def report(self, scrape: "Scrape", resource: Mapping[str, str]) -> None:
+        scrape.gauge(
+            "target_info", "The revision and pod behind these series.", _labels(resource), 1
+        )
+        for instrument, attributes, value in self.collect():
+            name = instrument.name.replace(".", "_") + _SUFFIXES.get(instrument.unit, "")
+            labels = _labels(attributes) | {
+                "otel_scope_name": instrument.scope,
+                "otel_scope_schema_url": "",
+                "otel_scope_version": __version__,
+            }
+            if isinstance(value, Histogram):
+                scrape.histogram(name, instrument.help, labels, value)
+            else:
+                scrape.gauge(name, instrument.help, labels, value)
+
+
+def _labels(attributes: Mapping[str, str | int]) -> dict[str, str]:
+    return {name.replace(".", "_"): str(value) for name, value in attributes.items()}
