@@ -131,3 +131,11 @@ def test_a_short_run_writes_a_table_json_and_a_chart(tmp_path):
     assert len(measured) == 4
     assert all(value > 0 for each in measured for value in each["medians"].values())
     assert len(ElementTree.parse(tmp_path / "cpu.svg").findall("{*}g/{*}rect")) == 2
+
+
+@pytest.mark.parametrize("check", ["hold", "cancel"])
+def test_a_small_scale_check_gives_figures_for_both_programs(check):
+    done = command("benchmarks.scale", "--checks", check, "--held=50")
+    assert "FAILED" not in done.stdout, done.stderr  # MISSED would be about speed or memory.
+    programs = {line.split("|")[2].strip() for line in done.stdout.splitlines()[2:]}
+    assert programs == {"sidecar", "static"}

@@ -146,9 +146,9 @@ def test_a_kill_excuses_only_what_was_sent_to_its_victim(kind, span, result, see
     assert [each.what for each in judge([outcome], entries, [KILL], limit=8)] == expected
 
 
-def test_a_kill_does_not_excuse_more_unseen_requests_than_its_victim_had_slots():
-    lost = [Outcome(number, Kind.POST, False, 9, 12, Result.FAILED) for number in range(9)]
-    assert list(judge(lost[:8], {}, [KILL], limit=8)) == []
+def test_a_kill_does_not_excuse_more_unseen_requests_than_its_victim_could_have_been_sent():
+    lost = [Outcome(number, Kind.POST, False, 9, 12, Result.FAILED) for number in range(17)]
+    assert list(judge(lost[:16], {}, [KILL], limit=8)) == []
     assert [each.what for each in judge(lost, {}, [KILL], limit=8)] == ["wrongly failed"]
 
 

@@ -2,7 +2,8 @@
 
 A kill excuses a request that was under way while the replica died, and that reached no other
 replica. The ledger cannot show a request that the victim had been sent but had not read yet, so
-those are excused too, though no more of them than the victim had slots.
+those are excused too, up to two for each of its slots: a dying process may close its listening
+socket last, so a slot that a broken connection frees can be filled once more.
 """
 
 import re
@@ -55,7 +56,7 @@ def judge(
             unread[during[0]] += 1
 
     for kill, count in unread.items():
-        if limit and count > limit:
+        if limit and count > 2 * limit:
             detail = (
                 f"{count} that no app saw were lost with {kill.replica}, which had {limit} slots"
             )
