@@ -70,6 +70,7 @@ class ConnectionBroken(ProxyError):
 
     kind = "connection_terminated"
     stale = False  # It had served others and said nothing, as when an app closes an idle one.
+    made_progress = False  # The app took others on it, so sending this again cannot go on for ever.
 
 
 class BadAnswer(ProxyError):

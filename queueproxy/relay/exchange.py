@@ -239,7 +239,7 @@ class Exchange:
             self.fail(error)
         elif isinstance(error, ConnectionBroken):
             if self._may_resend(error):
-                self._resends += 1
+                self._resends += not error.made_progress
                 self.maybe_seen |= not error.unsent
                 self.pool.send_on_new_connection(self)
             else:

@@ -9,6 +9,8 @@ import asyncio
 from time import monotonic
 from typing import TYPE_CHECKING, cast
 
+from queueproxy.relay import sockets
+
 if TYPE_CHECKING:
     from queueproxy.relay.server import Server
 
@@ -42,9 +44,9 @@ class Lingering(asyncio.BufferedProtocol):
         self._heard_at = monotonic()
 
     def expire(self, now: float) -> None:
-        sending = self._transport.get_write_buffer_size() > 0
         hearing = now - self._heard_at < _SILENCE_SECONDS
-        if now - self._since < (_SEND_SECONDS if sending else _DISCARD_SECONDS if hearing else 0):
+        limit = _SEND_SECONDS if self._is_sending() else _DISCARD_SECONDS if hearing else 0
+        if now - self._since < limit:
             self._server.deadlines.watch(self, now + _SILENCE_SECONDS)
         else:
             self._transport.abort()
@@ -53,7 +55,13 @@ class Lingering(asyncio.BufferedProtocol):
         pass
 
     def shut(self) -> None:
-        self._transport.close()
+        if not self._is_sending():
+            self._transport.close()
+
+    def _is_sending(self) -> bool:
+        # Our FIN counts as a byte, and is acknowledged late.
+        unacknowledged = sockets.unacknowledged_bytes(self._transport) > 1
+        return unacknowledged or self._transport.get_write_buffer_size() > 0
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.closed(self)

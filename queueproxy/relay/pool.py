@@ -10,11 +10,12 @@ import errno
 import socket
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from ssl import SSLError
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol, cast
 
-from queueproxy.relay.errors import ConnectFailed, ProxyError, describe
+from queueproxy.relay.errors import ConnectFailed, ConnectionBroken, ProxyError, describe
 from queueproxy.relay.exchange import Exchange
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 IDLE_SECONDS = 90
 
+_HANDSHAKES = 3
 _LONG_WAIT = 0.1
 _FIRST_TRY_SECONDS = 0.01
 _LONGEST_TRY_SECONDS = 1
@@ -162,8 +164,11 @@ class Pool:
         failure = f"cannot connect to {self.authority.decode()}"
         try:
             async with asyncio.timeout(upstream.connect_timeout):
-                sock = await self._open_socket()
-                return None if sock is None else await self._shake_hands(sock)
+                # A dying app drops a handshake and then refuses; only a mute one drops them all.
+                for _ in range(_HANDSHAKES - 1):
+                    with suppress(ConnectionBroken):
+                        return await self._shake_hands(await self._open_socket())
+                return await self._shake_hands(await self._open_socket())
         except TimeoutError:
             raise ConnectFailed(f"{failure}: no answer", kind="connection_timeout") from None
         except SSLError as error:
@@ -188,7 +193,9 @@ class Pool:
             patience = min(patience * 1.5, longest)
         return None
 
-    async def _shake_hands(self, sock: socket.socket) -> Connection:
+    async def _shake_hands(self, sock: socket.socket | None) -> Connection | None:
+        if sock is None:
+            return None
         connection = self._new_connection(self)
         tls = self._upstream.tls
         transport, _ = await asyncio.get_running_loop().create_connection(
