@@ -55,7 +55,7 @@ class AutoscalerLink:
     async def _report(self, socket: aiohttp.ClientWebSocketResponse) -> None:
         reports = self._reports
         message, due = reports.start_over(monotonic()), monotonic() + _PERIOD_SECONDS
-        with suppress(ConnectionError):  # The reader hears of it too.
+        with suppress(aiohttp.ClientError, OSError):  # The reader hears of it too.
             while True:
                 if message:
                     await socket.send_bytes(message)

@@ -8,8 +8,7 @@ from typing import Any
 
 from pydantic import Base64Bytes
 
-from activator.kube.api import Object
-from activator.kube.objects import Key, Model, own_key
+from activator.kube.objects import Key, Model, own_key, read_config_map
 from activator.kube.watch import Watch
 from queueproxy.relay.exchange import Exchange
 from queueproxy.relay.upstream import Upstream
@@ -24,14 +23,6 @@ _BUNDLE_LABEL = "networking.knative.dev/trust-bundle"
 
 class _Secret(Model):
     data: dict[str, Base64Bytes] | None = None
-
-
-class _ConfigMap(Model):
-    data: dict[str, str] | None = None
-
-
-def read_config_map(raw: Object) -> dict[str, str]:
-    return _ConfigMap.model_validate(raw).data or {}
 
 
 class _ClientTls(ssl.SSLContext):

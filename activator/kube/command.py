@@ -16,12 +16,15 @@ from activator import admin
 from activator.kube import metrics
 from activator.kube.api import Access, Api
 from activator.kube.autoscaler import AutoscalerLink
-from activator.kube.certificates import SECRET, Certificates, read_config_map
+from activator.kube.certificates import SECRET, Certificates
+from activator.kube.config import ConfigMaps
 from activator.kube.demand import Reports
 from activator.kube.directory import Directory
-from activator.kube.objects import Key, own_key
+from activator.kube.durations import by_status
+from activator.kube.objects import Key
+from activator.kube.request_logs import RequestLogs
 from activator.kube.revision import Common
-from activator.kube.settings import KubeSettings, Network, find_cluster_domain
+from activator.kube.settings import KubeSettings, find_cluster_domain
 from activator.kube.watch import Watch
 from activator.probe_answers import answer_network_probe, is_from_kubelet
 from activator.settings import NAME
@@ -36,8 +39,6 @@ from queueproxy.tls import TlsPolicy
 from queueproxy.waiting import ByteBudget
 
 log = logging.getLogger(__name__)
-
-_NETWORK_CONFIG = "config-network"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,6 +66,7 @@ class KubeActivator:
         self._domain = settings.cluster_domain or find_cluster_domain()
         self._server = Server(NAME, self._handle, settings.limits)
         self._reports = Reports(settings.pod)
+        self._request_logs = RequestLogs()
         autoscaler = f"ws://autoscaler.{settings.namespace}.svc.{self._domain}:8080"
         self._link = AutoscalerLink(settings.autoscaler or autoscaler, self._reports)
         self._directory: Directory | None = None  # None until its caches are full.
@@ -80,6 +82,7 @@ class KubeActivator:
             raise _starting()
         elif not answer_network_probe(exchange):
             revision = self._directory.find(headers)
+            self._request_logs.begin(exchange, revision.key, revision.spec)
             prepare_for_sidecar(exchange)
             revision.admission.admit(exchange)
 
@@ -125,10 +128,14 @@ class KubeActivator:
 
     async def _start(self) -> None:
         settings, began = self._settings, monotonic()
-        network = await self._read_network()
+        config_maps = ConfigMaps(settings, self._request_logs)
+        await self._fill(config_maps.watch)
+        network = await config_maps.network()
         certificates = await self._start_tls() if network.tls else None
         budget = ByteBudget(settings.max_held_bytes)
-        common = Common(settings, network, certificates, self._reports, budget)
+        common = Common(
+            settings, network, certificates, self._reports, self._request_logs, budget, by_status()
+        )
         directory = Directory(common, self._domain)
         await self._fill(*directory.watches)
         self._directory = directory
@@ -141,32 +148,6 @@ class KubeActivator:
             self._spawn(watch.run(self._api))
         for watch in watches:
             await watch.synced.wait()
-
-    async def _read_network(self) -> Network:
-        """As in Knative, a later change needs a restart."""
-        key, changed = Key(self._settings.namespace, _NETWORK_CONFIG), asyncio.Event()
-        watch = Watch(
-            _NETWORK_CONFIG,
-            f"/api/v1/namespaces/{key.namespace}/configmaps",
-            {"fieldSelector": f"metadata.name={key.name}"},
-            own_key,
-            read_config_map,
-            lambda key: changed.set(),
-        )
-        task = self._spawn(watch.run(self._api))
-        await watch.synced.wait()
-        while True:
-            changed.clear()
-            try:
-                network = Network.from_config(watch.items[key])
-            except KeyError:
-                log.warning("not ready until the config map %s exists", key)
-            except ValueError as error:
-                log.error("not ready until the config map %s is mended: %s", key, error)
-            else:
-                task.cancel()
-                return network
-            await changed.wait()
 
     async def _start_tls(self) -> Certificates:
         settings = self._settings

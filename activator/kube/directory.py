@@ -22,7 +22,7 @@ _LONGEST_NAME = 253
 
 class Directory:
     def __init__(self, common: Common, cluster_domain: str) -> None:
-        self._common = common
+        self.common = common
         self._host_suffix = f"svc.{cluster_domain}".lower().encode()
         # By namespace and name as a request spells them, so that finding one decodes nothing.
         self._in_use: dict[tuple[bytes, bytes], Revision] = {}
@@ -81,13 +81,13 @@ class Directory:
         key = Key(*(name[: _LONGEST_NAME + 1].decode(errors="replace") for name in names))
         if (spec := self.specs.items.get(key)) is None:
             raise _not_found(key)
-        revision = self._in_use[names] = Revision(key, spec, self._common)
+        revision = self._in_use[names] = Revision(key, spec, self.common)
         self._update(revision)
         return revision
 
     def _read_share(self, raw: Object) -> Share | None:
         """Requests still come for a while after we have left the list, so our share stays."""
-        share = objects.read_share(raw, self._common.settings.pod_ip)
+        share = objects.read_share(raw, self.common.settings.pod_ip)
         return share or self._shares.items.get(objects.own_key(raw))
 
     def _follow(self, key: Key) -> None:

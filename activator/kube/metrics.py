@@ -1,6 +1,6 @@
 """What /metrics shows: our own figures, and Knative's under the names that its dashboards use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from activator.kube.autoscaler import AutoscalerLink
@@ -10,6 +10,7 @@ from activator.kube.revision import Revision
 from activator.kube.watch import Watch
 from activator.settings import NAME
 from queueproxy.telemetry.exposition import Scrape
+from queueproxy.telemetry.metrics import Histogram
 
 _AUTOSCALER = {"peer": "autoscaler"}
 
@@ -28,8 +29,10 @@ def report(
         labels = {"watch": watch.name}
         scrape.gauge(f"{NAME}_watch_objects", "Objects in the cache.", labels, len(watch.items))
         scrape.counter(f"{NAME}_watch_errors", "Failed lists and watches.", labels, watch.failures)
-    for revision in directory.in_use if directory else ():
-        _report_revision(scrape, revision)
+    if directory is not None:
+        _report_durations(scrape, "client", "Calls to pods.", {}, directory.common.time_at_pods)
+        for revision in directory.in_use:
+            _report_revision(scrape, revision)
 
 
 def _report_revision(scrape: Scrape, revision: Revision) -> None:
@@ -47,6 +50,12 @@ def _report_revision(scrape: Scrape, revision: Revision) -> None:
     help = "Mean of waiting and active requests over the last second."
     scrape.gauge("kn_revision_request_concurrency", help, owners, revision.demand.last.concurrency)
     help = "From a request's arrival to its end."
-    scrape.histogram(
-        "http_server_request_duration_seconds", help, owners, revision.metrics.duration
-    )
+    _report_durations(scrape, "server", help, owners, revision.durations.whole)
+
+
+def _report_durations(
+    scrape: Scrape, side: str, help: str, labels: dict[str, str], data: Mapping[int, Histogram]
+) -> None:
+    for status, histogram in data.items():
+        by_status = {**labels, "http_response_status_code": str(status)}
+        scrape.histogram(f"http_{side}_request_duration_seconds", help, by_status, histogram)

@@ -141,6 +141,10 @@ class _Service(Model):
     spec: _ServiceSpec
 
 
+class _ConfigMap(Model):
+    data: dict[str, str] | None = None
+
+
 def own_key(raw: Object) -> Key:
     metadata = _Named.model_validate(raw).metadata
     return Key(sys.intern(metadata.namespace), sys.intern(metadata.name))
@@ -204,6 +208,10 @@ def read_cluster_ip(raw: Object) -> Address | None:
     if spec.cluster_ip in ("", "None"):
         return None
     return Address(spec.cluster_ip, _by_name(spec.ports))
+
+
+def read_config_map(raw: Object) -> dict[str, str]:
+    return _ConfigMap.model_validate(raw).data or {}
 
 
 def _by_name(ports: list[_Port]) -> Ports:

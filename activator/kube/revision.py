@@ -7,18 +7,22 @@ In order of preference, requests go to:
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from activator.kube.certificates import Certificates
+from activator.kube.config import Network
 from activator.kube.demand import Demand, Reports
+from activator.kube.durations import Durations
 from activator.kube.objects import Address, Key, Share, Spec
-from activator.kube.settings import KubeSettings, Network
+from activator.kube.request_logs import RequestLogs
+from activator.kube.settings import KubeSettings
 from activator.kube.targets import POD_TLS_PORT, SERVICE_TLS_PORT, Target, port_for
 from queueproxy.admission import Admission
 from queueproxy.relay.errors import ProxyError
 from queueproxy.relay.timeouts import Timeouts
-from queueproxy.telemetry.metrics import RequestMetrics
+from queueproxy.telemetry.metrics import Histogram, RequestMetrics
 from queueproxy.waiting import ByteBudget
 
 log = logging.getLogger(__name__)
@@ -35,7 +39,9 @@ class Common(NamedTuple):
     network: Network
     certificates: Certificates | None
     reports: Reports
+    request_logs: RequestLogs
     budget: ByteBudget
+    time_at_pods: defaultdict[int, Histogram]
 
 
 def share_of(pods: Sequence[T], share: Share) -> list[T]:
@@ -52,16 +58,16 @@ class Revision:
     def __init__(self, key: Key, spec: Spec, common: Common) -> None:
         self.key, self.spec = key, spec
         self.metrics = RequestMetrics()
+        self.durations = Durations(common.time_at_pods)
         self.admission = Admission(
             Timeouts(*spec.timeouts),
             max_waiting=common.settings.max_held,
             max_wait=common.settings.max_wait,
             budget=common.budget,
-            observers=(self.metrics,),
             on_wake=self.metrics.cold_start.observe,
         )
         self.demand = Demand(key, self.admission, common.reports)
-        self.admission.observers = (self.demand, self.metrics)
+        self.admission.observers = (self.demand, self.metrics, self.durations, common.request_logs)
         self._common = common
         self._share = ALONE
         self._ready = 0  # Pods, by Kubernetes' count.

@@ -1,14 +1,12 @@
-"""The settings of `activator kubernetes`: its own, and those in Knative's config-network."""
+"""The settings of `activator kubernetes`. Those in Knative's config maps are in config.py."""
 
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
 from activator.settings import ActivatorSettings
-from queueproxy.settings import BOOLEAN, LISTEN_PORT, SECONDS, TEXT, Kind, Setting, choice
+from queueproxy.settings import LISTEN_PORT, SECONDS, TEXT, Kind, Setting
 
 _RESOLV_CONF = Path("/etc/resolv.conf")
 _SEARCHED_DOMAIN = re.compile(r"^search(?:[ \t]+\S+)*?[ \t]+svc\.(\S+)", re.MULTILINE)
@@ -33,6 +31,10 @@ class KubeSettings(ActivatorSettings):
     )
     cluster_domain = Setting(
         "CLUSTER_DOMAIN", "--cluster-domain", TEXT, "", "by default, from /etc/resolv.conf"
+    )
+    logging_config = Setting("CONFIG_LOGGING_NAME", "", TEXT, "config-logging", "a config map")
+    observability_config = Setting(
+        "CONFIG_OBSERVABILITY_NAME", "", TEXT, "config-observability", "a config map"
     )
     drain_seconds = Setting(
         "QUEUEPROXY_DRAIN_SECONDS",
@@ -63,32 +65,3 @@ def find_cluster_domain(resolv_conf: Path = _RESOLV_CONF) -> str:
         if found := _SEARCHED_DOMAIN.search(resolv_conf.read_text(errors="replace")):
             return found[1].removesuffix(".")
     return "cluster.local"
-
-
-class Network(NamedTuple):
-    """How pods are reached."""
-
-    by_pod_ip: bool = True
-    by_cluster_ip: bool = True
-    passthrough: bool = False  # A mesh routes to the very pod, given the right headers.
-    tls: bool = False
-
-    @classmethod
-    def from_config(cls, data: Mapping[str, str]) -> Self:
-        """Raises ValueError, naming the key. Like Knative, takes an unknown mesh mode for auto."""
-
-        def read(key: str, kind: Kind[bool]) -> bool:
-            try:
-                return bool(data.get(key)) and kind.parse(data[key])
-            except ValueError as error:
-                raise ValueError(f"{key} {error}") from None
-
-        mesh = data.get("mesh-compatibility-mode", "").lower()
-        passthrough = read("enable-mesh-pod-addressability", BOOLEAN)
-        tls = read("system-internal-tls", choice({"enabled": True, "disabled": False}))
-        return cls(
-            by_pod_ip=passthrough or mesh != "enabled",
-            by_cluster_ip=not passthrough and mesh != "disabled",
-            passthrough=passthrough,
-            tls=tls or read("internal-encryption", BOOLEAN),  # Its older name.
-        )

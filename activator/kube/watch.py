@@ -26,8 +26,10 @@ V = TypeVar("V")
 PAGE_SIZE = 500
 
 _GONE, _TOO_MANY_REQUESTS = 410, 429
-_WATCH_SECONDS = (300, 600)  # At random, so that activators do not all come back together.
-_WATCH_GRACE_SECONDS = 15
+# A dead connection looks like a quiet one until the watch should have ended, and HTTP/1 has no
+# ping, so watches are short. At random, so that activators do not all come back together.
+_WATCH_SECONDS = (30, 45)
+_WATCH_GRACE_SECONDS = 10
 _SHORTEST_WATCH_SECONDS = 1
 
 

@@ -1,7 +1,7 @@
 """Does to the stand-in API server what Knative's controller would, and starts activators on it."""
 
 import asyncio
-import itertools
+from functools import partial
 
 from tests.kube.standins import ApiServer, Autoscaler, StockSidecar
 from tests.support.ports import free_port
@@ -39,10 +39,11 @@ class Knative:
     def __init__(self, programs):
         self.api, self.autoscaler = ApiServer(), Autoscaler()
         self.activators = []
+        self.namespace = "default"
         self._programs = programs
         self._listeners = [self.api, self.autoscaler]
         self._calls = []
-        self._markers = itertools.count()
+        self._markers = 0
 
     async def start(self):
         self.configure()
@@ -75,12 +76,12 @@ class Knative:
         self._listeners.append(StockSidecar())
         return await self._listeners[-1].start(tls)
 
-    def configure(self, data=None):
-        metadata = {"namespace": SYSTEM, "name": "config-network"}
+    def configure(self, data=None, name="config-network", labels=None):
+        metadata = {"namespace": SYSTEM, "name": name, "labels": labels}
         self.api.put("configmaps", {"metadata": metadata, "data": data})
 
     def create(self, *arguments, **fields):
-        self.api.put("revisions", revision(*arguments, **fields))
+        self._put("revisions", revision(*arguments, **fields))
 
     def list_pods(self, ready=(), not_ready=(), port_name="http", revision="hello"):
         """The pods share one address, so each has a subset with a port of its own."""
@@ -90,7 +91,7 @@ class Knative:
             for pod in pods
         ]
         name = f"{revision}-private"
-        self.api.put("endpoints", networking(name, "Private", revision, subsets=subsets or None))
+        self._put("endpoints", networking(name, "Private", revision, subsets=subsets or None))
 
     def list_activators(self, *ips):
         subsets = [{"addresses": [{"ip": ip} for ip in ips]}]
@@ -100,27 +101,27 @@ class Knative:
         spec = {"clusterIP": "127.0.0.1", "ports": ports(listener)}
         self.api.put("services", networking("hello-private", "Private", spec=spec))
 
+    def _put(self, plural, thing):
+        thing["metadata"]["namespace"] = self.namespace
+        self.api.put(plural, thing)
+
     async def settle(self):
-        """Return once every activator has seen the Endpoints as they are now."""
-        number = next(self._markers)
-        name, pod = f"marker-{number}", StockSidecar()
-        watches = ("private-endpoints", "public-endpoints")
+        """Return once every activator has seen the Endpoints as they are now.
 
-        async def counts(activator):
-            return [await activator.metric("activator_watch_objects", watch=w) for w in watches]
-
-        # More than any test has, so that the count cannot be reached before the last of them.
-        subsets = [{"addresses": [{"ip": a.pod_ip} for a in self.activators]}]
-        for index in range(10):
-            each = f"{name}-{index}"
-            self.list_pods([pod], revision=each)
-            self.api.put("endpoints", networking(each, "Public", each, subsets=subsets))
+        Events come in order, and each round adds more Endpoints than any test has of its own.
+        """
+        subsets = [{"addresses": [{"ip": each.pod_ip} for each in self.activators]}]
+        for _ in range(5):
+            self._markers += 1
+            name = f"marker-{self._markers}"
+            for kind, suffix in (("Private", "-private"), ("Public", "")):
+                self.api.put("endpoints", networking(name + suffix, kind, name, subsets=subsets))
         for activator in self.activators:
+            for watch in ("private-endpoints", "public-endpoints"):
+                await until(partial(self._has_markers, activator, watch))
 
-            async def has_seen(activator=activator):
-                return min(await counts(activator)) >= 10 * (number + 1)
-
-            await until(has_seen)
+    async def _has_markers(self, activator, watch):
+        return await activator.metric("activator_watch_objects", watch=watch) >= self._markers
 
     def send(self, activator, target="/", method="GET", body=b"", headers=HELLO):
         """A request that goes on in the background."""
