@@ -11,7 +11,6 @@ import base64
 import json
 import logging
 import os
-import ssl
 from datetime import UTC, datetime
 from typing import NoReturn
 from urllib.parse import quote
@@ -60,22 +59,16 @@ async def _serve_until(stop: asyncio.Event, api: Api, namespace: str) -> None:
 
 async def serve(api: Api, namespace: str, host: str | None, port: int) -> NoReturn:
     """Serve until cancelled. The port opens once the API server trusts our certificate."""
-    identity = await _current_identity(api, namespace)
-    tls = identity.server_context()
-
-    def use_latest(connection: ssl.SSLObject, *_: object) -> None:
-        connection.context = tls
-
-    listening = identity.server_context()
-    listening.sni_callback = use_latest
+    tls = (await _current_identity(api, namespace)).server_context()
     runner = web.AppRunner(application(api), access_log=None)
     await runner.setup()
     try:
-        await web.TCPSite(runner, host, port, ssl_context=listening).start()
+        await web.TCPSite(runner, host, port, ssl_context=tls).start()
         log.info("listening on port %d", port)
         while True:
             await asyncio.sleep(CHECK_PERIOD)
-            tls = (await _current_identity(api, namespace)).server_context()
+            identity = await _current_identity(api, namespace)
+            tls.load(identity.certificate, identity.key)
     finally:
         await runner.cleanup()
 

@@ -7,8 +7,6 @@ the replicas that have yet to notice.
 
 import base64
 import logging
-import os
-import ssl
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -20,6 +18,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from activator.kube.api import Api, Object
+from queueproxy.tls import BadKeyPair, ServerTls, TlsPolicy
 
 NAME = "queueproxy-webhook"  # Of the Service, the Secret and the webhook's configuration.
 CONFIGURATION = f"/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/{NAME}"
@@ -71,7 +70,7 @@ class Identity:
     def from_secret(cls, secret: Object, host: str) -> Self | None:
         """None if the Secret is empty, damaged or made for another host."""
         data = secret.get("data") or {}
-        with suppress(KeyError, ValueError, ssl.SSLError, x509.ExtensionNotFound):
+        with suppress(KeyError, ValueError, BadKeyPair, x509.ExtensionNotFound):
             identity = cls(*(base64.b64decode(data[k]) for k in ("tls.crt", "tls.key", "ca.crt")))
             identity.server_context()
             extensions = x509.load_pem_x509_certificate(identity.certificate).extensions
@@ -88,12 +87,9 @@ class Identity:
         expiry = x509.load_pem_x509_certificate(self.certificate).not_valid_after_utc
         return now >= expiry - RENEW_BEFORE
 
-    def server_context(self) -> ssl.SSLContext:
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        # ssl loads keys only from a path, and the pod has nowhere to write.
-        with open(os.memfd_create(NAME), "wb", buffering=0) as file:
-            file.write(self.certificate + self.key)
-            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+    def server_context(self) -> ServerTls:
+        context = ServerTls(TlsPolicy({}, prefix=""), protocols=("http/1.1",))
+        context.load(self.certificate, self.key)
         return context
 
 
