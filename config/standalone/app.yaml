@@ -31,7 +31,14 @@ spec:
       containers:
         - name: app
           image: python:3.13-slim
-          command: [sh, -c, "sleep 3 && exec python -m http.server -b 127.0.0.1 -d /usr/share 8080"]
+          command:
+            - sh
+            - -c
+            - |
+              trap exit TERM  # Process 1 ignores a signal that it has no handler for.
+              sleep 3
+              python -m http.server --bind 127.0.0.1 --directory /usr/share 8080 &
+              wait
           lifecycle:
             # The app gets its SIGTERM only once the sidecar has finished every request.
             preStop:
