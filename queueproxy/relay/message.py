@@ -38,8 +38,6 @@ class Headers:
             keys.append(key)
         self.fields[key] = (name, value.rstrip())
 
-    on_header = add  # The name by which httptools calls it.
-
     def get(self, key: bytes) -> bytes:
         """The first value, or empty."""
         field = self.fields.get(key)

@@ -24,6 +24,16 @@ _NEVER_IN_A_HEAD = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]|(?<!\r)\n")
 _join_field = b": ".join
 
 
+class _ParsedHeaders(Headers):
+    """Filled by httptools, which is slow to find that a callback is missing."""
+
+    __slots__ = ()
+
+    on_header = Headers.add
+    on_message_begin = on_status = on_headers_complete = on_message_complete = None
+    on_body = on_chunk_header = on_chunk_complete = None
+
+
 class PartialHead:
     """A head that comes in several reads. Each byte is looked at once, and nonsense fails early."""
 
@@ -56,7 +66,7 @@ def too_large(limit: int) -> BadMessage:
 
 
 def parse_fields(lines: bytes) -> Headers:
-    headers = Headers()
+    headers = _ParsedHeaders()
     if len(lines) > MAX_FIELDS and lines.count(b"\n") >= MAX_FIELDS:
         raise BadMessage(f"the head has more than {MAX_FIELDS} fields", status=431)
     try:
