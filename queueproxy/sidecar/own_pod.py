@@ -20,7 +20,6 @@ from time import monotonic
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from queueproxy.relay.errors import ProxyError
 from queueproxy.relay.fetch import fetch
 from queueproxy.relay.message import Headers, Request
 from queueproxy.relay.upstream import Upstream
@@ -32,7 +31,8 @@ STATUS_LAG_SECONDS = 5  # The kubelet looks at its containers every second.
 
 _FIRST_EVENT_SECONDS = 5
 _WATCH_SECONDS = 600
-_PAUSES = (1, 2, 4, 8, 16, 30)  # Between watches, by how many in a row have failed.
+_SHORTEST_PAUSE_SECONDS = 1  # Between watches. It doubles while they keep ending early.
+_LONGEST_PAUSE_SECONDS = 30
 _MAX_EVENT_BYTES = 4 << 20  # Kubernetes stores no object of even half this size.
 _SIDECAR = "queue-proxy"
 
@@ -66,7 +66,7 @@ class OwnPod:
         self._followed: set[str] = set()
         self._statuses: dict[str, _Container] = {}
         self._doubted_until = 0.0
-        self._has_failed = self._has_warned = False
+        self._has_heard = self._has_failed = self._has_warned = False
         self._changed = asyncio.Event()
 
     def doubt(self) -> None:
@@ -89,21 +89,23 @@ class OwnPod:
         return bool(self._followed) and self._followed <= started
 
     async def follow(self) -> None:
-        failures = 0
+        pause = _SHORTEST_PAUSE_SECONDS
         while True:
-            heard = asyncio.Event()
+            began, self._has_heard = monotonic(), False
             try:
-                await self._watch(heard)
+                await self._watch()
                 reason = "the API server sent nothing"
             except _Refused as error:
                 self._fail(str(error))
                 return
-            except (OSError, ProxyError, ValueError, LookupError, TypeError) as error:
+            except Exception as error:  # Whatever it is, the app must not stay held off by it.
                 reason = str(error) or "the API server does not answer"
-            failures = 0 if heard.is_set() else min(failures + 1, len(_PAUSES) - 1)
-            if failures:
+            if not self._has_heard:
                 self._fail(reason)
-            await asyncio.sleep(_PAUSES[failures] * random.uniform(1, 1.25))
+            if monotonic() - began > _LONGEST_PAUSE_SECONDS:
+                pause = _SHORTEST_PAUSE_SECONDS
+            await asyncio.sleep(pause * random.uniform(1, 1.25))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _fail(self, reason: str) -> None:
         if not self._has_warned:
@@ -115,9 +117,10 @@ class OwnPod:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def _watch(self, heard: asyncio.Event) -> None:
+    async def _watch(self) -> None:
         """A watch with no resource version begins with the Pod as it is, so none can expire."""
         upstream, request = self._prepare()
+        overdue_at = asyncio.get_running_loop().time() + _WATCH_SECONDS + _FIRST_EVENT_SECONDS
         unread = bytearray()
         pieces: asyncio.Queue[bytes] = asyncio.Queue()
         call = asyncio.create_task(fetch(upstream, request, on_data=pieces.put_nowait))
@@ -131,11 +134,7 @@ class OwnPod:
                     *lines, unread = unread.split(b"\n") if b"\n" in piece else [unread]
                     for line in lines:
                         self._observe(json.loads(line))
-                        if not heard.is_set():
-                            heard.set()
-                            limit.reschedule(
-                                asyncio.get_running_loop().time() + _WATCH_SECONDS + 30
-                            )
+                        limit.reschedule(overdue_at)
             status = call.result().status
         finally:
             call.cancel()
@@ -155,7 +154,9 @@ class OwnPod:
                 token = file.read().strip()
         except FileNotFoundError:
             raise _Refused("this pod has no service account token") from None
-        tls = ssl.create_default_context(cafile=os.path.join(folder, "ca.crt"))
+        # Not the default context, which since Python 3.13 refuses many clusters' authorities.
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.load_verify_locations(os.path.join(folder, "ca.crt"))
         target = (
             f"/api/v1/namespaces/{quote(settings.namespace)}/pods?watch=true"
             f"&fieldSelector=metadata.name%3D{quote(settings.pod)}&timeoutSeconds={_WATCH_SECONDS}"
@@ -180,7 +181,7 @@ class OwnPod:
         before, self._statuses = self._statuses, _statuses(pod)
         if self._statuses != before:
             self._doubted_until = 0
-        self._has_failed = False
+        self._has_heard, self._has_failed = True, False
         # `started` alone can also flicker, when the kubelet itself is restarted.
         replaced = [
             name

@@ -14,7 +14,7 @@ from queueproxy import __version__
 from queueproxy.headers import NETWORK_PROBE
 from queueproxy.logs import LineWriter
 from queueproxy.relay.errors import ProxyError
-from queueproxy.relay.exchange import Exchange
+from queueproxy.relay.exchange import MISDIRECTED, Exchange
 from queueproxy.relay.server import Handler
 from queueproxy.sidecar.probe_answers import is_probe
 from queueproxy.sidecar.settings import SidecarSettings
@@ -187,7 +187,7 @@ class _Unadmitted:
 
 
 def _was_handed_back(exchange: Exchange) -> bool:
-    return exchange.status == 503 and exchange.error is None and exchange.pool is None
+    return exchange.status == MISDIRECTED and exchange.error is None and exchange.pool is None
 
 
 def _resource(settings: SidecarSettings) -> dict[str, str]:

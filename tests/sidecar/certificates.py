@@ -1,15 +1,19 @@
 import datetime
 import ssl
+from ipaddress import ip_address
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
+from queueproxy.tls import ServerTls, TlsPolicy
+
 NAME = "kn-user-default"
+_NAMES = [x509.DNSName(NAME), x509.IPAddress(ip_address("127.0.0.1"))]
 
 
 class KeyPair:
-    """Self-signed, for the name that Knative's activator expects."""
+    """Self-signed, for the name that Knative's activator expects, and for loopback."""
 
     def __init__(self, *, use_rsa=False):
         key = rsa.generate_private_key(65537, 2048) if use_rsa else None
@@ -19,7 +23,7 @@ class KeyPair:
         serial = x509.random_serial_number()
         certificate = (
             x509.CertificateBuilder(name, name, key.public_key(), serial, now - day, now + day)
-            .add_extension(x509.SubjectAlternativeName([x509.DNSName(NAME)]), critical=False)
+            .add_extension(x509.SubjectAlternativeName(_NAMES), critical=False)
             .sign(key, hashes.SHA256())
         )
         pem = serialization.Encoding.PEM
@@ -32,6 +36,11 @@ class KeyPair:
         (folder / "tls.crt").write_bytes(self.certificate)
         (folder / "tls.key").write_bytes(self.key)
         return self
+
+    def server(self):
+        context = ServerTls(TlsPolicy({}, ""), ["http/1.1"])
+        context.load(self.certificate, self.key)
+        return context
 
     def client(self):
         """A context that trusts this pair alone."""

@@ -1,0 +1,180 @@
+"""Traces and pushed metrics, against collectors that decode them with OTLP's own messages."""
+
+import json
+import re
+
+import grpc
+import pytest
+from aiohttp import web
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from queueproxy.relay.exchange import Exchange
+from queueproxy.relay.message import Client, Headers, Request
+from queueproxy.relay.sides import NOBODY
+from queueproxy.telemetry.tracing import MAX_RECORDS, Tracer
+from tests.sidecar.helpers import last_words, observed
+from tests.support.ports import free_port
+from tests.support.waiting import until
+from tests.support.wire import call
+
+TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
+SAMPLED, UNSAMPLED = f"00-{TRACE}-{PARENT}-01", f"00-{TRACE}-{PARENT}-00"
+
+
+class Collector:
+    def __init__(self):
+        self.port = free_port()
+        self.spans, self.metrics, self.resource = {}, {}, {}
+
+    async def take_traces(self, body, context=None):
+        for batch in ExportTraceServiceRequest.FromString(body).resource_spans:
+            self.spans |= {span.name: span for scope in batch.scope_spans for span in scope.spans}
+        return b""
+
+    async def take_metrics(self, body, context=None):
+        for batch in ExportMetricsServiceRequest.FromString(body).resource_metrics:
+            self.resource = attributes(batch.resource)
+            self.metrics = {m.name: m for scope in batch.scope_metrics for m in scope.metrics}
+        return b""
+
+    async def take_http(self, request):
+        take = {"/v1/traces": self.take_traces, "/v1/metrics": self.take_metrics}[request.path]
+        return web.Response(body=await take(await request.read()))
+
+
+@pytest.fixture
+async def collector(protocol):
+    collector = Collector()
+    if protocol == "grpc":
+        services = {
+            "trace.v1.TraceService": collector.take_traces,
+            "metrics.v1.MetricsService": collector.take_metrics,
+        }
+        server = grpc.aio.server()
+        for name, take in services.items():
+            methods = {"Export": grpc.unary_unary_rpc_method_handler(take)}
+            server.add_registered_method_handlers(f"opentelemetry.proto.collector.{name}", methods)
+        server.add_insecure_port(f"127.0.0.1:{collector.port}")
+        await server.start()
+        yield collector
+        await server.stop(None)
+    else:
+        runner = web.ServerRunner(web.Server(collector.take_http), shutdown_timeout=0.01)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", collector.port).start()
+        yield collector
+        await runner.cleanup()
+
+
+def attributes(message):
+    return {pair.key: pair.value.ListFields()[0][1] for pair in message.attributes}
+
+
+def pushing_to(port, protocol):
+    where = {"protocol": protocol, "endpoint": f"http://127.0.0.1:{port}"}
+    return {
+        "requestMetrics": {**where, "exportInterval": 100_000_000},
+        "tracing": {**where, "samplingRate": 1},
+    }
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+async def test_metrics_and_spans_reach_a_collector(programs, app, collector, protocol):
+    config = pushing_to(collector.port, protocol)
+    sidecar = await observed(programs, app.port, config, CONTAINER_CONCURRENCY=1)
+    await call(sidecar.port, "/cart?secret", headers={"traceparent": SAMPLED, "tracestate": "a=1"})
+    await until(lambda: collector.metrics and collector.spans)
+
+    assert collector.resource["kn.revision.name"] == "cart-00001"
+    duration = collector.metrics["kn.serving.invocation.duration"]
+    (point,) = duration.histogram.data_points
+    assert (duration.unit, point.count, sum(point.bucket_counts)) == ("s", 1, 1)
+    assert attributes(point) == {"http.response.status_code": 200}
+    assert collector.metrics["kn.serving.queue.depth"].gauge.data_points[0].as_int == 0
+    assert collector.metrics["http.server.response.body.size"].histogram.data_points[0].sum == 5
+
+    names = ("GET", "kn.queueproxy.proxy", "kn.queueproxy.wait", "HTTP GET")
+    server, proxy, wait, client = spans = [collector.spans[name] for name in names]
+    assert {(span.trace_id.hex(), span.trace_state) for span in spans} == {(TRACE, "a=1")}
+    assert (server.parent_span_id.hex(), proxy.parent_span_id) == (PARENT, server.span_id)
+    assert wait.parent_span_id == client.parent_span_id == proxy.span_id
+    assert (server.kind, client.kind) == (server.SPAN_KIND_SERVER, client.SPAN_KIND_CLIENT)
+    assert server.start_time_unix_nano <= client.start_time_unix_nano < client.end_time_unix_nano
+    assert attributes(server)["url.path"] == "/cart"
+    assert app.requests[0].headers["traceparent"] == f"00-{TRACE}-{client.span_id.hex()}-01"
+
+
+async def test_spans_go_to_stdout_and_the_last_ones_leave_at_the_exit(programs, app):
+    config = {
+        "tracing": {"protocol": "stdout"},
+        "enableRequestLog": True,
+        "requestLogTemplate": "{{.TraceID}}",
+    }
+    sidecar = await observed(programs, app.port, config, QUEUEPROXY_DRAIN_SECONDS=0)
+    await call(sidecar.port)
+    sidecar.process.terminate()
+    assert await sidecar.exit_code() == 0
+    trace_id, *spans = sidecar.output
+    assert [json.loads(s)["name"] for s in spans] == ["GET", "kn.queueproxy.proxy", "HTTP GET"]
+    assert json.loads(spans[0])["context"]["trace_id"] == f"0x{trace_id}"
+    assert trace_id in app.requests[0].headers["traceparent"]
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+async def test_a_collector_that_hangs_holds_up_neither_traffic_nor_the_exit(
+    programs, app, scripted, protocol
+):
+    config = pushing_to(scripted.port, protocol)
+    sidecar = await observed(
+        programs, app.port, config, QUEUEPROXY_DRAIN_SECONDS=0, OTEL_EXPORTER_OTLP_TIMEOUT=1000
+    )
+    await call(sidecar.port)
+    await scripted.accept()
+    for _ in range(20):
+        assert (await call(sidecar.port)).status == 200
+    sidecar.process.terminate()
+    assert await sidecar.exit_code() == 0
+
+
+async def test_a_missing_extra_is_named(programs, tmp_path):
+    (tmp_path / "opentelemetry.py").touch()  # Hides the real one, and has no SDK.
+    config = pushing_to(free_port(), "grpc")
+    line = await last_words(programs, OBSERVABILITY_CONFIG=config, PYTHONPATH=str(tmp_path))
+    assert line.endswith("grpc needs the OpenTelemetry SDK: pip install 'queueproxy[otlp]'")
+
+
+def trace(tracer, parent=None):
+    """The headers that the app would get."""
+    fields = [(b"traceparent", parent.encode()), (b"tracestate", b"a=1")] if parent else []
+    request = Request(b"GET", b"/", Headers(fields))
+    exchange = Exchange(request, NOBODY, Client(b"::1", 5, secure=False), b"")
+    tracer.begin(exchange)
+    tracer.end(exchange, exchange.arrived)
+    return request.headers.get(b"traceparent").decode(), request.headers.get(b"tracestate")
+
+
+@pytest.mark.parametrize(
+    ("rate", "parent", "sampled"),
+    [(0, SAMPLED, False), (1, UNSAMPLED, True), (1e-9, SAMPLED, True), (0.999, UNSAMPLED, False)],
+)
+def test_sampling_follows_the_parent_between_never_and_always(rate, parent, sampled):
+    tracer = Tracer(rate, dict, has_limit=False)
+    sent, state = trace(tracer, parent)
+    assert re.fullmatch(f"00-{TRACE}-(?!{PARENT})[0-9a-f]{{16}}-0{sampled:d}", sent)
+    assert (state, len(tracer.records)) == (b"a=1", sampled)
+
+
+@pytest.mark.parametrize("parent", ["junk", f"ff{SAMPLED[2:]}", f"{SAMPLED}-more", SAMPLED.upper()])
+def test_a_malformed_parent_begins_a_new_trace(parent):
+    sent, state = trace(Tracer(1, dict, has_limit=False), parent)
+    assert re.fullmatch(f"00-(?!{TRACE})[0-9a-f]{{32}}-[0-9a-f]{{16}}-01", sent)
+    assert not state
+
+
+def test_roots_are_sampled_by_the_ratio_and_the_backlog_is_bounded():
+    tracer = Tracer(0.5, dict, has_limit=False)
+    for _ in range(4 * MAX_RECORDS):
+        trace(tracer)
+    assert len(tracer.records) == MAX_RECORDS
+    assert 0.7 * MAX_RECORDS < tracer.dropped < 1.3 * MAX_RECORDS
