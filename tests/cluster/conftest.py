@@ -1,0 +1,131 @@
+"""A real cluster, switched over with config/knative. It must not have Knative installed."""
+
+import subprocess
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.kubectl import CONFIG, INSTALLED, Kubectl, eventually
+from tests.cluster.revision import (
+    ACTIVATOR,
+    PROGRAMS_VOLUME,
+    SYSTEM,
+    Revision,
+    call,
+    deployment,
+    install_programs,
+    program,
+)
+
+OPTIONS = ("--kubeconfig", "--sidecar-image", "--activator-image")
+
+
+def pytest_addoption(parser):
+    for option in OPTIONS:
+        parser.addoption(option, help="required for the cluster tests")
+
+
+def pytest_configure(config):
+    if missing := [option for option in OPTIONS if not config.getoption(option, None)]:
+        raise pytest.UsageError(f"the cluster tests need {', '.join(f'{o}=...' for o in missing)}")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.timeout(600))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Put the cluster's state in a failure's report, while the pods are still there."""
+    report = yield
+    if report.failed and (kubectl := item.funcargs.get("kubectl")):
+        logs = ("logs", "-l=app", "--all-containers", "--prefix", "--tail=40", "--ignore-errors")
+        for where in (kubectl, kubectl.within(SYSTEM)):
+            for args in (("get", "pods,events"), logs):
+                done = subprocess.run(where.command(*args), capture_output=True, text=True)
+                report.sections.append((f"{args[0]} in {where.namespace}", done.stdout))
+    return report
+
+
+@pytest.fixture(scope="session")
+def images(pytestconfig):
+    return {
+        "queueproxy-sidecar": pytestconfig.getoption("--sidecar-image"),
+        "queueproxy-activator": pytestconfig.getoption("--activator-image"),
+    }
+
+
+@pytest.fixture(scope="session")
+def system(pytestconfig, images):
+    """kubectl for the namespace of two activators, the webhook, the autoscaler and the caller."""
+    kubectl = Kubectl(Path(pytestconfig.getoption("--kubeconfig")).resolve(), SYSTEM)
+    ours = (f"namespace/{SYSTEM}", "crd/revisions.serving.knative.dev")
+    if found := kubectl("get", *ours, "--ignore-not-found", "-o=name").split():
+        pytest.exit(f"these tests would delete {' and '.join(found)}: use an empty cluster", 2)
+
+    with ExitStack() as undo:
+        undo.callback(kubectl, "delete", f"-f={INSTALLED}", "--ignore-not-found")
+        undo.callback(kubectl, "delete", f"-k={CONFIG / 'webhook'}", "--ignore-not-found")
+        kubectl("apply", f"-f={INSTALLED}")
+        kubectl("patch", "configmap/config-deployment", '-p={"data": {"operators-own": "kept"}}')
+        install_programs(kubectl)
+        _start_programs(kubectl, images["queueproxy-activator"])
+        kubectl.apply_config("knative", images)
+        kubectl("scale", "deployment/activator", "--replicas=2")
+        for name in ("autoscaler", "caller", "queueproxy-webhook", "activator"):
+            kubectl.settle(name)
+        eventually(
+            lambda: call(kubectl, "GET", f"http://{ACTIVATOR}/", {})["status"] == 404,
+            "the activator's Service answers",
+        )
+        eventually(lambda: _webhook_answers(kubectl), "the API server reaches the webhook")
+        yield kubectl
+
+
+def _start_programs(kubectl, image):
+    autoscaler = program("autoscaler", image, "/programs/autoscaler.py")
+    autoscaler["readinessProbe"] = {"tcpSocket": {"port": 8080}, "periodSeconds": 1}
+    caller = program("caller", image, "-c", "import signal; signal.pause()")
+    for container in (autoscaler, caller):
+        pod = {
+            "containers": [container],
+            "volumes": [PROGRAMS_VOLUME],
+            "serviceAccountName": "autoscaler",
+            "terminationGracePeriodSeconds": 1,
+        }
+        kubectl.create(deployment(container["name"], 1, pod))
+
+
+def _webhook_answers(kubectl):
+    pod = """
+        apiVersion: v1
+        kind: Pod
+        metadata:
+          name: trial
+          labels: {serving.knative.dev/revision: a, serving.knative.dev/revisionUID: a}
+        spec:
+          containers:
+            - {name: app, image: a, env: [{name: K_REVISION}], ports: [{containerPort: 1}],
+               startupProbe: {tcpSocket: {port: 1}}}
+            - {name: queue-proxy, image: a, env: [{name: USER_PORT}]}
+    """
+    admitted = kubectl("create", "-f=-", "--dry-run=server", "-o=json", stdin=pod)
+    return "SERVING_STARTUP_PROBE" in admitted
+
+
+@pytest.fixture
+def kubectl(system):
+    """kubectl for a namespace of this test's own."""
+    namespace = f"queueproxy-test-{uuid.uuid4().hex[:8]}"
+    system("create", "namespace", namespace)
+    install_programs(system.within(namespace))
+    yield system.within(namespace)
+    system("delete", "namespace", namespace, "--wait=false")
+
+
+@pytest.fixture
+def revision(kubectl, images):
+    return Revision(kubectl, images, "hello-00001")

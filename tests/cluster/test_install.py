@@ -1,0 +1,103 @@
+"""The images, and the manifests in config/."""
+
+import json
+
+import pytest
+
+from tests.cluster.kubectl import eventually
+from tests.cluster.revision import LOCKED, call, load
+
+INSPECT_IMAGE = """
+import argparse, asyncio, importlib.util, json, os, queueproxy.cli, shutil, sys
+names = "activator aiohttp grpc opentelemetry pip pydantic setuptools".split()
+cached = [getattr(module, "__cached__", None) for module in sys.modules.values()]
+print(json.dumps({
+    "modules": [name for name in names if importlib.util.find_spec(name)],
+    "uncompiled": [path for path in cached if path and not os.path.exists(path)],
+    "compiler": shutil.which("cc"),
+}))
+"""
+
+
+@pytest.mark.parametrize(
+    ("image", "modules"),
+    [
+        ("queueproxy-sidecar", ["grpc", "opentelemetry"]),
+        ("queueproxy-activator", ["activator", "aiohttp", "grpc", "opentelemetry", "pydantic"]),
+    ],
+)
+def test_an_image_holds_what_it_needs_precompiled(kubectl, images, image, modules):
+    container = {
+        "name": "inspect",
+        "image": images[image],
+        "command": ["python", "-c", INSPECT_IMAGE],
+        "securityContext": LOCKED,
+    }
+    spec = {"template": {"spec": {"containers": [container], "restartPolicy": "Never"}}}
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "inspect"}, "spec": spec}
+    kubectl.create(job)
+    kubectl("wait", "job/inspect", "--for=condition=Complete", "--timeout=120s")
+    found = json.loads(kubectl("logs", "job/inspect"))
+    assert found == {"modules": modules, "uncompiled": [], "compiler": None}
+
+
+def test_the_switch_changes_the_sidecar_image_and_keeps_other_settings(system, images):
+    assert system.get("configmap", "config-deployment")["data"] == {
+        "queue-sidecar-image": images["queueproxy-sidecar"],
+        "operators-own": "kept",
+    }
+
+
+def test_the_way_back_restores_the_images_and_probes(system):
+    result = json.loads(system.apply_config("stock", {}, "--dry-run=server", "-o=json"))
+    objects = {(item["kind"], item["metadata"]["name"]): item for item in result["items"]}
+    (activator,) = objects["Deployment", "activator"]["spec"]["template"]["spec"]["containers"]
+    assert objects["ConfigMap", "config-deployment"]["data"] == {
+        "queue-sidecar-image": "localhost/stock-queue:1",
+        "operators-own": "kept",
+    }
+    assert activator["image"] == "localhost/stock-activator:1"
+    assert "startupProbe" not in activator
+    for probe in ("readinessProbe", "livenessProbe"):
+        assert activator[probe]["httpGet"] == {"path": "/", "port": 8012, "scheme": "HTTP"}
+
+
+def test_an_activator_that_cannot_fill_its_caches_is_alive_but_not_ready(system):
+    binding = "clusterrolebinding/queueproxy-test-activator"
+    rights = system.get(binding)
+    before = [pod["metadata"]["name"] for pod in system.pods("activator")]
+
+    def newcomer():
+        new = [p for p in system.pods("activator") if p["metadata"]["name"] not in before]
+        return new and new[0]["status"].get("podIP") and new[0]
+
+    def answer(path):
+        url = f"http://{pod['status']['podIP']}:8012{path}"
+        return call(system, "GET", url, {"User-Agent": "kube-probe/1.34"})["status"]
+
+    system("delete", binding)
+    try:
+        system("delete", "pod", before[0], "--wait=false")
+        pod = eventually(newcomer, "a new activator runs")
+        eventually(lambda: answer("/livez") == 200, "its health port answers")
+        assert answer("/readyz") >= 500
+    finally:
+        system.create({**rights, "metadata": {"name": rights["metadata"]["name"]}})
+        system.settle("activator")
+    assert answer("/readyz") == 200
+    assert pod["spec"]["containers"][0]["startupProbe"]["httpGet"]["path"] == "/readyz"
+
+
+def test_the_sidecar_carries_a_plain_deployment_through_an_update(kubectl, images):
+    # The cluster may be unable to pull the example's Python image; ours has Python too.
+    path = "/spec/template/spec/containers/0/image"
+    use_ours = [{"op": "replace", "path": path, "value": images["queueproxy-activator"]}]
+    patch = {"target": {"kind": "Deployment"}, "patch": json.dumps(use_ours)}
+    kubectl.apply_config("standalone", images, patches=[patch])
+    (old,) = kubectl.settle("slow-start")
+    url = f"http://slow-start.{kubectl.namespace}.svc.cluster.local/"
+    eventually(lambda: call(kubectl, "GET", url, {})["status"] == 200, "the Service answers")
+    with load(kubectl, "GET", url, {}):
+        kubectl("rollout", "restart", "deployment/slow-start")
+        (new,) = kubectl.settle("slow-start")
+        assert new["metadata"]["name"] != old["metadata"]["name"]
