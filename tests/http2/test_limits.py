@@ -13,7 +13,7 @@ from queueproxy.waiting import ByteBudget
 from tests.support.streams import HTTP1, HTTP2, PREFACE, Http2Connection, echo
 from tests.support.waiting import until
 
-NO_ERROR, PROTOCOL_ERROR, REFUSED_STREAM, ENHANCE_YOUR_CALM = 0, 1, 7, 11
+NO_ERROR, PROTOCOL_ERROR, INTERNAL_ERROR, REFUSED_STREAM, ENHANCE_YOUR_CALM = 0, 1, 2, 7, 11
 POST = {":method": "POST", ":scheme": "http", ":authority": "example.test", ":path": "/"}
 HIDDEN = b"GET /hidden HTTP/1.1\r\nHost: a\r\n\r\n"
 
@@ -88,6 +88,15 @@ async def test_a_head_that_could_end_a_shared_connection_is_not_sent_on_it(
     assert (await chain.caller.call("/large", headers=headers)).status == 431
     assert (await chain.caller.call("/small")).status == 200
     assert chain.app.targets == ["/small"]
+
+
+async def test_an_answer_with_a_field_that_could_end_the_connection_costs_one_stream(make_chain):
+    chain = await make_chain(HTTP2, HTTP1)
+    stream = await chain.caller.send()
+    (await chain.app.accept()).respond(200, {"location": "~" * 70_000}, end=True)
+    assert await stream.until_broken() == INTERNAL_ERROR
+    assert not stream.events
+    await chain.warm_up()
 
 
 async def test_a_flood_of_continuations_ends_the_connection(make_chain):

@@ -397,7 +397,7 @@ class StreamApp:
         self._requests = asyncio.Queue()
         self._handler = handler or self._requests.put
         self._settings, self._backlog, self._idle_seconds = settings, backlog, idle_seconds
-        self._wires, self._tasks = [], []
+        self.wires, self._tasks = [], []
         self._server = None
 
     @property
@@ -415,7 +415,7 @@ class StreamApp:
         return await asyncio.wait_for(self._requests.get(), HANG_SECONDS)
 
     def _connected(self, reader, writer):
-        self._wires.append(wire := Wire(reader, writer))
+        self.wires.append(wire := Wire(reader, writer))
         self._spawn(self._serve(wire))
 
     def _spawn(self, work):
@@ -473,7 +473,7 @@ class StreamApp:
     async def stop(self):
         """As if it were killed. Raises what any handler raised."""
         self.stop_listening()
-        for wire in self._wires:
+        for wire in self.wires:
             wire.writer.transport.abort()
         for task in self._tasks:
             task.cancel()

@@ -26,6 +26,7 @@ from queueproxy.relay.http2.session import (
     Session,
     Stream,
     error_name,
+    has_overlong_field,
 )
 from queueproxy.relay.limits import DEFAULT_LIMITS
 from queueproxy.relay.message import UNKNOWN, Field, Headers, Response, has_body
@@ -55,6 +56,8 @@ class CalleeStream(Stream):
         if code == REFUSED_STREAM:  # Also what a GOAWAY makes of the streams that it leaves out.
             error = ConnectionBroken("the app refused the stream")
             error.unsent = True
+            assert isinstance(self._session, Http2Client)
+            error.made_progress = 0 < self._session.last_accepted < self.id
         elif self.reset_by_peer:
             error = ConnectionBroken(f"the app reset the stream with {error_name(code)}")
             error.reset_code = code
@@ -85,7 +88,7 @@ class Http2Client(Session):
         self._problem = ""
         self._max_streams = self._max_head_bytes = 0
         self._undelivered = 0  # Bytes at the end of what we wrote that the app never got.
-        self._last_accepted = inf  # As a GOAWAY says.
+        self.last_accepted = inf  # As a GOAWAY says.
         self._heard = self._proven = self._retiring = False
 
     # For the pool.
@@ -94,10 +97,12 @@ class Http2Client(Session):
         await self._greeted.wait()
         if not self._retiring:
             return
-        if self._heard and self._last_accepted == inf and not self._max_streams:
-            raise BadAnswer(f"the app does not answer in HTTP/2: {self._problem}")
-        reason = f"cannot connect to {self._pool.authority.decode()}: it closed the connection"
-        raise ConnectFailed(reason, kind="connection_terminated")
+        if self.last_accepted < inf:
+            reason = f"cannot connect to {self._pool.authority.decode()}: it is going away"
+            raise ConnectFailed(reason, kind="connection_terminated")
+        # Silence may be an app that is dying, which the pool finds out by dialling again.
+        failure = BadAnswer if self._heard and not self._max_streams else ConnectionBroken
+        raise failure(f"the app does not answer in HTTP/2: {self._problem}")
 
     def start(self, exchange: Exchange) -> bool:
         request = exchange.request
@@ -132,7 +137,7 @@ class Http2Client(Session):
         size = sum(map(len, chain.from_iterable(head))) + FIELD_OVERHEAD * len(head)
         if size > self._max_head_bytes:
             return too_large(self._max_head_bytes)
-        if size > MAX_FIELD_BYTES and max(map(len, chain.from_iterable(head))) > MAX_FIELD_BYTES:
+        if size > MAX_FIELD_BYTES and has_overlong_field(head):
             return BadMessage(f"a header is larger than {MAX_FIELD_BYTES} bytes", status=431)
         return None
 
@@ -189,7 +194,7 @@ class Http2Client(Session):
             self._offer()
 
     def on_goaway(self, last_stream_id: int) -> None:
-        self._last_accepted = last_stream_id
+        self.last_accepted = last_stream_id
         self.close()
         self._pool.dropped(self)
 
@@ -207,7 +212,7 @@ class Http2Client(Session):
             stream.closed = True
             if stream.exchange is not None:
                 error = ConnectionBroken(f"the app's answer was cut off: {self._problem}")
-                error.unsent = stream.offset >= delivered or stream.id > self._last_accepted
+                error.unsent = stream.offset >= delivered or stream.id > self.last_accepted
                 error.stale = self._proven
                 stream.exchange.callee_failed(error)
 

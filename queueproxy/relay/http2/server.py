@@ -1,6 +1,7 @@
 """A caller's HTTP/2 connection: an exchange for each stream."""
 
 from collections.abc import Sequence
+from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
 
@@ -114,18 +115,19 @@ class Http2Connection(Session):
         self._server = server
         self._client = client
         self._arrivals: list[Exchange] = []
-        self._heads = HeadWatch(server.deadlines, server.limits.head_seconds, self._head_is_late)
+        self._heads = HeadWatch(monotonic())
+        self._gives_up_at = inf  # Set at shutdown.
         self._resets_left = float(server.limits.resets)
         self._last_reset_at = monotonic()
         self._warned = self._flooded = False
 
     def receive(self, data: bytes | memoryview) -> None:
-        for piece in self._heads.split(memoryview(data)):
+        for piece in self._heads.split(memoryview(data), monotonic()):
             super().receive(piece)
             # Only now, so that a request which the same bytes reset or spoil never reaches the app.
             self._hand_on_arrivals()
-        if self.ended:
-            self._heads.stop()
+        if self._heads.unfinished_since < inf:
+            self._watch()
 
     def _hand_on_arrivals(self) -> None:
         arrivals, self._arrivals = self._arrivals, []
@@ -158,10 +160,6 @@ class Http2Connection(Session):
     def _count_large_heads(self) -> int:
         exchanges = filter(None, (stream.exchange for stream in self.streams.values()))
         return sum(exchange.request.size > _LARGE_HEAD_BYTES for exchange in exchanges)
-
-    def _head_is_late(self) -> None:
-        seconds = self._server.limits.head_seconds
-        self.cut_off(ENHANCE_YOUR_CALM, f"the head took more than {seconds:g} s")
 
     def on_stream_closed(self, broken: bool) -> None:
         """A proxy in front of us resets streams for all of its callers, so the first answer to
@@ -202,16 +200,27 @@ class Http2Connection(Session):
             return
         unsent = self.transport.get_write_buffer_size()
         is_idle = not (self.streams or unsent or sockets.unacknowledged_bytes(self.transport))
-        self._server.deadlines.watch(self, monotonic() + _LAST_BYTES_SECONDS)
+        self._gives_up_at = monotonic() + _LAST_BYTES_SECONDS
+        self._watch()
         self.send_goaway()
         if is_idle and self.write():
             self.transport.close()
 
+    def _watch(self) -> None:
+        head_is_due = self._heads.unfinished_since + self._server.limits.head_seconds
+        deadline = min(head_is_due, self._gives_up_at)
+        if deadline < inf and not self.ended:
+            self._server.deadlines.watch(self, deadline)
+
     def expire(self, now: float) -> None:
-        if any(stream.exchange for stream in self.streams.values()):
-            self._server.deadlines.watch(self, now + _LAST_BYTES_SECONDS)
-        else:
-            self.transport.abort()
+        seconds = self._server.limits.head_seconds
+        if self._heads.unfinished_since + seconds <= now:
+            self.cut_off(ENHANCE_YOUR_CALM, f"the head took more than {seconds:g} s")
+        elif self._gives_up_at <= now:
+            self._gives_up_at = now + _LAST_BYTES_SECONDS
+            if not any(stream.exchange for stream in self.streams.values()):
+                self.transport.abort()
+        self._watch()
 
     def on_ended(self, problem: str) -> None:
         for stream in list(self.streams.values()):
@@ -219,7 +228,6 @@ class Http2Connection(Session):
             if stream.exchange is not None:
                 stream.exchange.caller_left()
         self.unwanted_uploads.clear()
-        self._heads.stop()
         if not self.transport.is_closing():
             self._server.hand_over(self, Lingering(self._server), self.transport)
 

@@ -89,6 +89,9 @@ class Stream(ABC):
     # then refuses to send, and the event that follows ends the exchange.
 
     def send_response(self, fields: list[Field], *, interim: bool = False, end: bool) -> None:
+        if has_overlong_field(fields):
+            self.reset(INTERNAL_ERROR)
+            return
         try:
             if interim:
                 self._engine.send_informational_response(self.id, fields)
@@ -402,6 +405,13 @@ class Session(asyncio.BufferedProtocol, ABC):
         with suppress(NGH2Error):
             self.engine.send_goaway(code, debug_data=reason.encode())
         self.flush_soon()
+
+
+def has_overlong_field(fields: list[Field]) -> bool:
+    for name, value in fields:
+        if len(value) > MAX_FIELD_BYTES or len(name) > MAX_FIELD_BYTES:
+            return True
+    return False
 
 
 def is_greeting(first_bytes: bytes) -> bool:
