@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from aiohttp import web
 
-from benchmarks.lab import LOOPBACK, MB, Failed, Lab, Process, progress, run_main
+from benchmarks.lab import LOOPBACK, MB, Failed, Lab, progress, run_main, until
 from benchmarks.options import Parser
 from benchmarks.tables import markdown_table, rounded
 
@@ -35,6 +35,7 @@ _PORTS = {"http": 8012, "https": 8112, "http-autometric": 9090, "http-usermetric
 class Figures(NamedTuple):
     seconds: float
     cpu_seconds: float
+    sync_cpu_seconds: float  # Without the program's own start.
     memory_mb: float
     peak_mb: float
     idle_cpu_ms: float  # A second.
@@ -137,6 +138,7 @@ class Cluster:
     def __init__(self, revisions: int) -> None:
         network = {"metadata": {"namespace": "knative-serving", "name": "config-network"}}
         self.revisions = revisions
+        self.may_answer = asyncio.Event()
         self._lists = {
             "configmaps": _pages(lambda number: network, 1),
             "revisions": _pages(_revision, revisions),
@@ -147,6 +149,7 @@ class Cluster:
         self.megabytes = sum(len(page) for pages in self._lists.values() for page in pages) / MB
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        await self.may_answer.wait()
         is_public = "=Public" in request.query.get("labelSelector", "")
         pages = self._lists.get("public" if is_public else request.path.rpartition("/")[2])
         if pages and "watch" not in request.query:
@@ -157,8 +160,9 @@ class Cluster:
         return stream
 
 
-async def _measure(cluster: Cluster) -> Figures:
-    runner = web.ServerRunner(web.Server(cluster.answer), shutdown_timeout=0.01)
+async def measure(cluster: Cluster) -> Figures:
+    runner = web.ServerRunner(web.Server(cluster.answer, handler_cancellation=True))
+    cluster.may_answer.clear()
     await runner.setup()
     await web.TCPSite(runner, LOOPBACK, 0).start()
     server = f"{LOOPBACK}:{runner.addresses[0][1]}"
@@ -172,19 +176,22 @@ async def _measure(cluster: Cluster) -> Figures:
                 *("--api-server", f"http://{server}", "--autoscaler", f"ws://{server}"),
                 env={"POD_NAME": "activator", "POD_IP": _ACTIVATORS[0]},
             )
-            await _until_ready(activator, port)
+            await activator.listening(port)
+            cpu_to_start = activator.cpu_seconds()
+            cluster.may_answer.set()
+            await _until_ready(port)
             seconds, cpu = time.monotonic() - began, activator.cpu_seconds()
             await asyncio.sleep(_IDLE_SECONDS)
-            if f"with {cluster.revisions} revisions" not in activator.log.read_text():
-                raise Failed(f"it was ready without all {cluster.revisions} revisions")
+            summary = f"with {cluster.revisions} revisions"
+            await until(lambda: summary in activator.log.read_text(), f"it to be ready {summary}")
             idle = (activator.cpu_seconds() - cpu) / _IDLE_SECONDS * 1000
-            return Figures(seconds, cpu, activator.memory_mb(), activator.peak_memory_mb(), idle)
+            memory = activator.memory_mb(), activator.peak_memory_mb()
+            return Figures(seconds, cpu, cpu - cpu_to_start, *memory, idle)
     finally:
         await runner.cleanup()
 
 
-async def _until_ready(activator: Process, port: int) -> None:
-    await activator.listening(port)
+async def _until_ready(port: int) -> None:
     kubelet = aiohttp.ClientSession(headers={"User-Agent": "kube-probe/1.34"})
     async with kubelet, asyncio.timeout(600):
         while True:
@@ -200,14 +207,15 @@ async def _main(options: argparse.Namespace) -> bool:
     for count in (0, smaller, larger):
         progress(f"{count} revisions")
         cluster = Cluster(count)
-        runs = [await _measure(cluster) for _ in range(options.runs)]
+        runs = [await measure(cluster) for _ in range(options.runs)]
         results[count] = Figures(*map(median, zip(*runs, strict=True)))
         lines.append((f"{count:,}", *map(rounded, (cluster.megabytes, *results[count]))))
-    headings = ("Revisions", "JSON, MB", "Ready after, s", "CPU, s", "Memory, MB", "Peak, MB")
-    print(markdown_table((*headings, "Idle CPU, ms/s"), lines), end="\n\n")
+    times = ("Ready after, s", "CPU, s", "Of that to sync, s")
+    headings = ("Revisions", "JSON, MB", *times, "Memory, MB", "Peak, MB", "Idle CPU, ms/s")
+    print(markdown_table(headings, lines), end="\n\n")
 
     growths: list[float] = []
-    for name, figure in (("CPU time", "cpu_seconds"), ("Memory", "memory_mb")):
+    for name, figure in (("CPU time", "sync_cpu_seconds"), ("Memory", "memory_mb")):
         empty, few, many = (getattr(results[count], figure) for count in (0, smaller, larger))
         if few <= empty:
             raise Failed(f"{smaller} revisions are too few to measure")

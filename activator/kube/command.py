@@ -12,6 +12,8 @@ from collections.abc import Coroutine
 from time import monotonic
 from typing import Any
 
+from aiohttp import web
+
 from activator import admin
 from activator.kube import metrics
 from activator.kube.api import Access, Api
@@ -34,7 +36,7 @@ from queueproxy.relay.errors import Unavailable
 from queueproxy.relay.exchange import Exchange
 from queueproxy.relay.server import Server
 from queueproxy.settings import SettingError
-from queueproxy.telemetry.exposition import Scrape
+from queueproxy.telemetry.exposition import CONTENT_TYPE
 from queueproxy.tls import TlsPolicy
 from queueproxy.waiting import ByteBudget
 
@@ -95,7 +97,8 @@ class KubeActivator:
         exchange.respond(200)
 
     async def serve(self, stop: asyncio.Event) -> None:
-        settings, app = self._settings, admin.metrics_app(self._report)
+        settings, app = self._settings, web.Application()
+        app.router.add_get("/metrics", self._answer_scrape)
         port = await self._server.listen(settings.host, settings.port)
         await self._server.listen(settings.host, settings.h2c_port)
         log.info("listening on port %d", port)
@@ -168,8 +171,9 @@ class KubeActivator:
         await self._server.close()
         log.info("drained")
 
-    def _report(self, scrape: Scrape) -> None:
-        metrics.report(scrape, self._directory, self._watches, self._link)
+    async def _answer_scrape(self, request: web.Request) -> web.Response:
+        text = await metrics.render(self._directory, self._watches, self._link)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE})
 
 
 def _starting() -> Unavailable:

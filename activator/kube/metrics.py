@@ -1,6 +1,9 @@
 """What /metrics shows: our own figures, and Knative's under the names that its dashboards use."""
 
-from collections.abc import Iterable, Mapping
+import asyncio
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from activator.kube.autoscaler import AutoscalerLink
@@ -13,14 +16,26 @@ from queueproxy.telemetry.exposition import Scrape
 from queueproxy.telemetry.metrics import Histogram
 
 _AUTOSCALER = {"peer": "autoscaler"}
+_FAMILY = re.compile(rb"(# HELP .*\n# TYPE .*\n)((?:[^#].*\n)*)")
 
 
-def report(
-    scrape: Scrape,
-    directory: Directory | None,
-    watches: Iterable[Watch[Key, Any]],
-    link: AutoscalerLink,
-) -> None:
+async def render(
+    directory: Directory | None, watches: Iterable[Watch[Key, Any]], link: AutoscalerLink
+) -> bytes:
+    """One revision at a time: a thousand at once would hold up every request for a second."""
+    families: defaultdict[bytes, list[bytes]] = defaultdict(list)
+    for scrape in _scrapes(directory, watches, link):
+        # The format wants each family's samples together, under one HELP and TYPE.
+        for heading, samples in _FAMILY.findall(scrape.render()):
+            families[heading].append(samples)
+        await asyncio.sleep(0)
+    return b"".join(heading + b"".join(parts) for heading, parts in families.items())
+
+
+def _scrapes(
+    directory: Directory | None, watches: Iterable[Watch[Key, Any]], link: AutoscalerLink
+) -> Iterator[Scrape]:
+    scrape = Scrape()
     help = "1 while the link to the autoscaler is up."
     scrape.gauge("kn_activator_stats_conn_reachable", help, _AUTOSCALER, link.is_up)
     help = "Times that the link to the autoscaler broke or could not be made."
@@ -31,8 +46,11 @@ def report(
         scrape.counter(f"{NAME}_watch_errors", "Failed lists and watches.", labels, watch.failures)
     if directory is not None:
         _report_durations(scrape, "client", "Calls to pods.", {}, directory.common.time_at_pods)
-        for revision in directory.in_use:
-            _report_revision(scrape, revision)
+    yield scrape
+    for revision in list(directory.in_use if directory else ()):
+        scrape = Scrape()
+        _report_revision(scrape, revision)
+        yield scrape
 
 
 def _report_revision(scrape: Scrape, revision: Revision) -> None:

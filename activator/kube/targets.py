@@ -18,7 +18,7 @@ from activator.kube.objects import Address, Key, Spec
 from activator.kube.watch import Backoff
 from activator.sidecars import CONNECT_SECONDS, Report
 from queueproxy.balancer import Replica
-from queueproxy.relay.errors import ProxyError
+from queueproxy.relay.errors import HandedBack, ProxyError
 from queueproxy.relay.message import Field
 from queueproxy.relay.upstream import Upstream
 
@@ -120,7 +120,8 @@ class Target:
         self.replica.upstream.close()
 
     def _lose(self, error: ProxyError) -> None:
-        log.warning("%s: %s is out of routing: %s", self._key, self.name, error)
+        level = logging.INFO if isinstance(error, HandedBack) else logging.WARNING
+        log.log(level, "%s: %s is out of routing: %s", self._key, self.name, error)
         # It may pass every probe and fail every request, as with a wrong certificate.
         self._probe_anew(after=self._losses.after_failure(monotonic()))
         self.report = Report(str(error))

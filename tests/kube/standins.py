@@ -8,6 +8,7 @@ from typing import NamedTuple
 from aiohttp import web
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from tests.support.app import App
 from tests.support.ports import free_port
 
 
@@ -25,14 +26,7 @@ class Listener:
         await web.TCPSite(self._runner, "127.0.0.1", self.port, ssl_context=tls).start()
         return self
 
-    async def stop(self):
-        runner, self._runner = self._runner, None
-        if runner is not None:
-            for site in runner.sites:
-                await site.stop()
-            for connection in runner.server.connections:
-                connection.force_close()
-            await runner.cleanup()
+    stop = App.stop
 
 
 def is_selected(request, thing):

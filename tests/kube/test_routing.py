@@ -54,6 +54,11 @@ async def test_a_revision_at_zero_holds_a_bounded_queue_and_no_other_revision_fe
     knative.list_pods([pod])
     assert [answer.status for answer in await asyncio.gather(*held)] == [200, 200]
     assert await activator.metric("kn_revision_request_queued", kn_revision_name="other") == 1
+    lines = (await call(activator.metrics_port, "/metrics")).body.decode().splitlines()
+    family = lines.index("# TYPE kn_revision_request_queued gauge")
+    assert [line.split("{")[0] for line in lines[family + 1 :][:2]] == [
+        lines[family].split()[2]
+    ] * 2
 
 
 async def test_each_of_the_revisions_timeouts_counts_the_wait(knative):
