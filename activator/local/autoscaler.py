@@ -59,6 +59,10 @@ class Autoscaler:
         self._active_until = self._retained_until = self._panic_until = -inf
         self._panic_scale = 0
 
+    def waive_initial(self) -> None:
+        """That many may never be ready at once."""
+        self._initial = 0
+
     @property
     def is_panicking(self) -> bool:
         return self._second <= self._panic_until

@@ -11,7 +11,7 @@ _FORGIVEN_AFTER_SECONDS = 600.0
 
 class BackOff:
     def __init__(self) -> None:
-        self.until = 0.0  # Nothing is to start before this.
+        self.until = 0.0  # Nothing is to start before this; 0 if nothing has failed.
         self._next_pause = 0.0
 
     def fail(self, now: float, ran_for: float = 0) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from activator.local.manifest import ManifestError, load
 from activator.local.manifest.traps import startup_budget
+from activator.local.routes import Routes
 from activator.local.spec import REPLICA_PORT, ContainerSpec, RevisionSpec, ServiceSpec
 from activator.local.text import printable
 from queueproxy.probes.spec import Probe, TcpSocket
@@ -28,8 +29,10 @@ def run(args: argparse.Namespace) -> int:
     except ManifestError as error:
         print(error, f"{_count(len(error.faults), 'fault')} found.", sep="\n", file=sys.stderr)
         return 1
+    routes = Routes([(service, service) for service in loaded.services])
     for service in loaded.services:
-        print(*map(printable, _explain(service)), sep="\n", end="\n\n")
+        lines = _explain(service, routes.hosts(service, service))
+        print(*map(printable, lines), sep="\n", end="\n\n")
     for note in loaded.notes:
         print(f"note: {note}")
     containers = [c for service in loaded.services for c in service.revision.containers]
@@ -40,10 +43,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _explain(service: ServiceSpec) -> Iterator[str]:
+def _explain(service: ServiceSpec, hosts: list[str]) -> Iterator[str]:
     revision = service.revision
-    hosts = [service.name, *(f"{tag}-{service.name}" for tag in service.tags)]
-    yield f"Service {service.name}, at {', '.join(f'{host}.localhost' for host in hosts)}"
+    yield f"Service {service.name}, at {', '.join(hosts)}"
     yield f"  scaling    {_scaling(revision)}"
     yield f"  requests   {_requests(revision)}"
     if budget := startup_budget(revision):

@@ -22,7 +22,7 @@ _SHORTEST_SECRET_LINE = 4  # A key file's braces are no secret.
 class Mask:
     def __init__(self, secrets: Iterable[str]) -> None:
         forms: set[bytes] = set()
-        for secret in secrets:
+        for secret in filter(str.strip, secrets):
             lines = [line.strip() for line in os.fsencode(secret).strip().splitlines()]
             forms.update(x for x in lines if len(lines) == 1 or len(x) >= _SHORTEST_SECRET_LINE)
             # As an app prints it when it dumps its settings.

@@ -96,7 +96,7 @@ class Replica:
 
     @property
     def paused_until(self) -> float:
-        """When the back-off of its failed containers ends."""
+        """When the back-off of its failed containers ends; 0 if none has failed."""
         return max((c.back_off.until for c in self._counted if c.failure), default=0)
 
     def start(self) -> None:

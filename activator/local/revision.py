@@ -51,7 +51,7 @@ class Revision:
         self.replicas: list[Replica] = []  # Oldest first.
         self.wanted = 0
         self.is_current = False
-        self.failure = ""  # Of the last start, if none has succeeded since.
+        self.failure = ""  # Why the last start failed, if that left it with nothing to serve.
         self._owner = owner
         self._back_off = BackOff()
         self._is_frozen = False
@@ -95,7 +95,10 @@ class Revision:
         self._is_frozen = True
         for replica in self.live:
             replica.may_restart = False
-            replica.route(wanted=self.is_current)
+            if replica.paused_until:
+                replica.stop("it will not be restarted")
+            else:
+                replica.route(wanted=self.is_current)
 
     def stop(self, why: str) -> None:
         self._is_frozen, self.is_current, self.wanted = True, False, 0
@@ -107,7 +110,8 @@ class Revision:
         if len(live) >= self.wanted or len(self.replicas) >= self.spec.scaling.limit:
             return False
         is_trying = any(not replica.has_been_ready for replica in live)
-        return not self.failure or not (is_trying or monotonic() < self._back_off.until)
+        until = self._back_off.until
+        return not until or (not is_trying and monotonic() >= until)
 
     def _add_replica(self) -> None:
         try:
@@ -122,11 +126,12 @@ class Revision:
 
     def _fail_start(self, who: str, reason: str) -> None:
         log.error("%s failed to start: %s", who, reason)
-        self.failure = reason
+        self.failure = "" if self.ready else reason
         self._back_off.fail(monotonic())
+        self.autoscaler.waive_initial()
         if not self.live:
             self.autoscaler.forget()  # Those who waited are told, and only a new request retries.
-            self.wanted = 0
+            self.wanted = self.spec.scaling.min_scale
         self._owner.revision_changed(self, start_failed=True)
 
     # As the owner of replicas.

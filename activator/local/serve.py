@@ -140,6 +140,8 @@ class LocalActivator:
                 for fault in error.faults:
                     log.error("%s", fault)
                 log.error("the manifests have faults, so nothing has changed")
+            except Exception:  # The next SIGHUP must still be heard.
+                log.exception("the manifests could not be read, so nothing has changed")
             else:
                 self._overview.reload_faults = []
                 self._apply(loaded)

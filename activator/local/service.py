@@ -57,7 +57,7 @@ class Service:
             on_wake=self.metrics.cold_start.observe,
             hold_slots=settings.hold_slots,
         )
-        self._generations, self._serials = count(1), count(1)
+        self._generations, self._serials = count(spec.generation), count(1)
         self._timer: asyncio.TimerHandle | None = None
         self._is_closing = False
         self.revisions: list[Revision] = []  # Replaced ones too, until they have drained.
@@ -112,8 +112,6 @@ class Service:
         elif not revision.wanted:
             revision.autoscaler.record(Load(concurrency=1, arrivals=1), peak=1)
             self.scale()
-        elif revision.ready:
-            self.scale()  # One that was on its way out is needed after all.
 
     # New revisions.
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from math import ceil
 from pathlib import Path
 
+from activator.local.manifest import schema
 from activator.local.spec import (
     DEFAULT_MAX_SCALE,
     REPLICA_PORT,
@@ -30,6 +31,8 @@ from queueproxy.settings import (
 )
 
 SET_TERMINAL, LEAVE_RUNNING = "SetTerminal", "LeaveRunning"
+
+_PROBE_FIELDS = {field.alias for field in schema.Probe.model_fields.values()}
 
 
 def _parse_policy(text: str) -> str:
@@ -52,7 +55,7 @@ def _parse_name(text: str) -> str:
 
 def _parse_probe(text: str) -> Probe:
     kind, _, rest = text.partition(":")
-    fields: object
+    fields: dict[str, object]
     if text.startswith("/"):
         fields = {"httpGet": {"path": text}}
     elif text == "tcp":
@@ -66,6 +69,8 @@ def _parse_probe(text: str) -> Probe:
             fields = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"is not valid JSON: {error}") from None
+        if unknown := sorted(fields.keys() - _PROBE_FIELDS):
+            raise ValueError(f"a probe has no field {unknown[0]!r}")
     else:
         raise ValueError("must be /PATH, tcp, grpc, grpc:SERVICE, exec:COMMAND or a probe as JSON")
     return parse_probe(fields, REPLICA_PORT)

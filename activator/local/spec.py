@@ -85,6 +85,7 @@ class ServiceSpec:
     revision: RevisionSpec
     namespace: str = "default"
     tags: tuple[str, ...] = ()  # Traffic tags that point at this revision.
+    generation: int = field(default=1, compare=False)  # Numbers its first revision.
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:

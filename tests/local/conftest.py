@@ -1,5 +1,6 @@
 import pytest
 
+from tests.local.machine import Machine
 from tests.local.manifests import Folder
 
 
@@ -7,3 +8,8 @@ from tests.local.manifests import Folder
 def folder(tmp_path):
     """Somewhere to write manifests and load them from."""
     return Folder(tmp_path)
+
+
+@pytest.fixture
+def machine(programs, tmp_path):
+    return Machine(programs, tmp_path)

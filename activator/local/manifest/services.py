@@ -45,7 +45,8 @@ class ServiceResolver:
         self._check_label(metadata.name, place.at("name"))
         self._check_label(self._namespace, place.at("namespace"), digit_first=True)
         check_keys(metadata, place, self._report, on_template=False)
-        return ServiceSpec(metadata.name, self._revision(), self._namespace, self._tags())
+        revision, tags = self._revision(), self._tags()
+        return ServiceSpec(metadata.name, revision, self._namespace, tags, metadata.generation)
 
     def _revision(self) -> RevisionSpec:
         metadata, pod = self._template.metadata, self._template.spec
