@@ -46,17 +46,16 @@ class _Container(NamedTuple):
     started: bool
 
 
+_ABSENT = _Container(None, started=False)
+
+
 class OwnPod:
     """An empty name among the settings' `exec_containers` stands for all with such a probe.
 
     `on_restart` is called when one of them, having started, is gone or is starting again.
     """
 
-    def __init__(
-        self,
-        settings: SidecarSettings,
-        on_restart: Callable[[str], None],
-    ) -> None:
+    def __init__(self, settings: SidecarSettings, on_restart: Callable[[str], None]) -> None:
         self.is_enforcing = True
         self._settings = settings
         self._host = settings.environ.get("KUBERNETES_SERVICE_HOST", "")
@@ -191,9 +190,6 @@ class OwnPod:
         if replaced and not self._has_started():
             self._on_restart(f"the container {replaced[0]} has stopped")
         self._wake()
-
-
-_ABSENT = _Container(None, started=False)
 
 
 def _statuses(pod: dict[str, Any]) -> dict[str, _Container]:

@@ -84,6 +84,16 @@ def start(programs, app, api):
     return start
 
 
+async def after_a_restart_that_the_pod_does_not_show(start, app, api):
+    api.set(started=True)
+    sidecar = await start()
+    assert (await call(sidecar.port)).status == 200
+    await app.stop()
+    await sidecar.logged("is lost")
+    await app.start()
+    return sidecar
+
+
 async def is_held_off(sidecar, app):
     before = len(app.paths)
     answer = await probe(sidecar)
@@ -107,12 +117,7 @@ async def test_the_app_is_left_alone_until_the_pod_says_started(start, app, api,
 
 
 async def test_the_last_instances_started_does_not_count_for_the_next(start, app, api):
-    api.set(started=True)
-    sidecar = await start()
-    assert (await call(sidecar.port)).status == 200
-    await app.stop()
-    await sidecar.logged("is lost")
-    await app.start()
+    sidecar = await after_a_restart_that_the_pod_does_not_show(start, app, api)
     assert await is_held_off(sidecar, app)
     api.set(started=False, instance="second")
     assert await is_held_off(sidecar, app)
@@ -121,12 +126,7 @@ async def test_the_last_instances_started_does_not_count_for_the_next(start, app
 
 
 async def test_an_app_that_restarts_inside_its_container_is_not_held_for_good(start, app, api):
-    api.set(started=True)
-    sidecar = await start()
-    assert (await call(sidecar.port)).status == 200
-    await app.stop()
-    await sidecar.logged("is lost")
-    await app.start()
+    sidecar = await after_a_restart_that_the_pod_does_not_show(start, app, api)
     assert (await call(sidecar.port)).status == 200
 
 
