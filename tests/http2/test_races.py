@@ -14,9 +14,18 @@ from tests.support.waiting import HANG_SECONDS, until
 NO_ERROR, REFUSED_STREAM = 0, 7
 EVERY_STREAM = 2**31 - 1
 SETTINGS = b"\0\0\0\4\0\0\0\0\0"
+SETTINGS_ACK = b"\0\0\0\4\1\0\0\0\0"
 GOAWAY = b"\0\0\x08\7\0\0\0\0\0" + bytes(8)
 
 either_app = pytest.mark.parametrize("app", [HTTP1, HTTP2])
+
+
+def delay_the_app(chain):
+    """Stop reading our connection to the app, as if its next bytes were still on their way."""
+    [replica] = chain.proxy.admission.replicas
+    [connection] = replica.upstream._http2.free
+    connection.transport.pause_reading()
+    return connection
 
 
 async def test_a_drain_sends_goaway_and_lets_open_streams_finish(make_chain):
@@ -30,6 +39,17 @@ async def test_a_drain_sends_goaway_and_lets_open_streams_finish(make_chain):
     await stream.finish(b"still served")
     assert (await stream.read_body()).body == b"still served"
     await chain.connection.until_closed()
+
+
+async def test_the_ping_that_ends_a_drains_warning_comes_after_it(make_proxy):
+    """Or a caller could answer it and then open a stream that the last GOAWAY leaves out."""
+    proxy = await make_proxy()
+    wire = await proxy.connect()
+    wire.send(PREFACE + SETTINGS)
+    await wire.reader.readuntil(SETTINGS_ACK)
+    proxy.server.begin_drain()
+    assert (await wire.read(len(GOAWAY))).startswith(GOAWAY[:9])
+    assert (await wire.read(4)) == b"\0\0\x08\6"
 
 
 async def test_a_request_that_crosses_our_goaway_is_served(make_chain):
@@ -205,8 +225,7 @@ async def test_a_post_written_after_the_app_closed_without_goaway_is_sent_again(
     await chain.caller.call("/warm-up")
     [idle] = chain.app.connections
     await idle.ping()
-    [ours] = next(iter(chain.proxy.admission.replicas)).upstream._http2.free
-    ours.transport.pause_reading()  # As if the close were still on its way.
+    ours = delay_the_app(chain)
     idle.wire.close()
     await idle.until_closed()
     before = ours.written
@@ -214,6 +233,25 @@ async def test_a_post_written_after_the_app_closed_without_goaway_is_sent_again(
     await until(lambda: ours.written > before)
     ours.transport.resume_reading()
     assert (await post.read_message()).status == 200
+
+
+async def test_the_apps_last_words_are_heard_although_a_write_breaks_first(chain):
+    answered = await chain.caller.send("/answered", "POST")
+    served = await chain.app.accept()
+    await served.connection.ping()
+    ours = delay_the_app(chain)
+    await served.answer(b"last words")
+    served.connection.go_away(served.id)
+    served.connection.wire.close()
+    await served.connection.until_closed()
+    crossing = []
+    while not ours.ended:
+        crossing.append(await chain.caller.send("/crossing", "POST"))
+        await chain.connection.ping()
+    assert (await answered.read_message()).body == b"last words"
+    for _ in crossing:
+        await (await chain.app.accept()).answer()
+    assert {(await stream.read_message()).status for stream in crossing} == {200}
 
 
 @pytest.mark.parametrize("last_words", [b"", SETTINGS + GOAWAY])
