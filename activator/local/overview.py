@@ -76,7 +76,7 @@ class Overview:
                 scrape.gauge(f"{NAME}_replicas", help, {**labels, "state": state}, states[state])
             help = "Replicas that the autoscaler wants."
             scrape.gauge(f"{NAME}_wanted_replicas", help, labels, service.current.wanted)
-            help = "Replicas that never became ready."
+            help = "Starts that failed."
             scrape.counter(f"{NAME}_failed_starts", help, labels, service.failed_starts)
 
 

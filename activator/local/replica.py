@@ -100,7 +100,7 @@ class Replica:
         return max((c.back_off.until for c in self._counted if c.failure), default=0)
 
     def start(self) -> None:
-        log.info("%s is being started on port %d", self.name, self.port.number)
+        log.info("%s is being started, with PORT=%d", self.name, self.port.number)
         self._follow_containers()
 
     def route(self, *, wanted: bool) -> None:
@@ -111,6 +111,7 @@ class Replica:
             self._owner.admission.remove(self.target)
 
     def check_progress(self, now: float) -> None:
+        self._mark_steps()
         deadline, since = self._owner.spec.progress_deadline, self.starting_since
         if since is not None and now - since >= deadline:
             self._fail(f"not ready within {deadline:g} s: {self.condition.message}")
@@ -141,16 +142,18 @@ class Replica:
     def _lose(self, error: ProxyError) -> None:
         self._serving.prober.lose(str(error))
 
-    def _follow_containers(self) -> None:
-        for container in self.containers.values():
-            awaited = (self.containers[name] for name in container.spec.starts_after)
-            if container.run_at is None and all(each.has_started for each in awaited):
-                container.run()
+    def _mark_steps(self) -> None:
         prober = self._serving.prober
         self.timeline.mark("port_open", prober.port_opened_at)
         if self._serving.spec.startup:
             self.timeline.mark("startup_passed", prober.health.started_at)
 
+    def _follow_containers(self) -> None:
+        for container in self.containers.values():
+            awaited = (self.containers[name] for name in container.spec.starts_after)
+            if container.run_at is None and all(each.has_started for each in awaited):
+                container.run()
+        self._mark_steps()
         is_ready = all(container.is_ready for container in self._counted)
         if is_ready != self.is_ready:
             first_ready = not self.has_been_ready
@@ -173,7 +176,7 @@ class Replica:
 
     def _fail(self, reason: str) -> None:
         if not self.has_been_ready:
-            self.timeline.mark("port_open", self._serving.prober.port_opened_at)
+            self._mark_steps()
             self.timeline.failure = reason
         self._withdraw()
         self._owner.replica_failed(self, reason)

@@ -6,6 +6,7 @@ import signal
 
 from tests.local.machine import app_service, is_alive
 from tests.support.waiting import until
+from tests.support.wire import Wire
 
 
 async def test_one_request_starts_one_replica_and_more_start_more_up_to_the_limit(machine):
@@ -58,3 +59,16 @@ async def test_an_extra_replica_that_cannot_start_fails_no_request(machine):
     assert (await machine.service())["ready"]["status"] == "True"
     machine.set("first")
     assert (await second)["pid"] == (await first)["pid"]
+
+
+async def test_with_hold_slots_an_abandoned_request_keeps_its_replica_busy(machine):
+    await machine.serve_command("--concurrency", 1, "--max-scale", 1, "--hold-slots")
+    wire = await Wire.connect(machine.activator.port)
+    wire.request("/hold/abandoned")
+    await machine.seen("/hold/abandoned")
+    wire.reset()
+    second = machine.begin()
+    await machine.service_when(lambda service: service["waiting"])
+    assert (await machine.service())["waiting"] == 1
+    machine.set("abandoned")
+    await second
