@@ -116,6 +116,7 @@ async def _hold(program: str, count: int, *, cancel: bool) -> tuple[float, float
         descriptors = len(proxy.descriptors()) + 1  # A probe may have one open.
         paths = [b"/held/%d" % n for n in range(count)]
         streams = [await rig.send(b"GET", path) for path in paths]
+        await until(lambda: len(proxy.descriptors()) > count, "the callers to be accepted")
         await _settled(proxy)
         if turned_away := sum(bool(stream.heads or stream.cut) for stream in streams):
             raise Failed(f"{turned_away} of {count} requests were not held")

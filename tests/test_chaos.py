@@ -12,21 +12,23 @@ from benchmarks.chaos.chains import Serve, Static
 from benchmarks.chaos.clients import Clients, Outcome, Result
 from benchmarks.chaos.ledger import Mark
 from benchmarks.chaos.orders import Kind, kind_of
-from benchmarks.chaos.run import run
+from benchmarks.chaos.run import Report, leaks, run
 from benchmarks.chaos.verdict import Kill, judge
 from benchmarks.lab import Lab
 
 SEED = 7
 
 
-@pytest.mark.parametrize("kind", [Serve, Static])
-async def test_no_request_is_lost_while_replicas_come_to_harm(kind, tmp_path):
-    with Lab(tmp_path) as lab:
-        chain = kind(lab, SEED, h2c=False, limit=8)
-        report = await run(chain, SEED, requests=2000, rounds=1, repeats=1)
-    assert report.violations == []
-    assert report.results[Result.ANSWERED] > 1500
-    assert report.faults.keys() == {fault.__name__ for fault in chain.faults()}
+async def test_no_request_is_lost_while_replicas_come_to_harm(tmp_path):
+    # Both chains at once, because each spends much of its time waiting.
+    with Lab(tmp_path / "serve") as one, Lab(tmp_path / "static") as other:
+        chains = [Serve(one, SEED, h2c=False, limit=8), Static(other, SEED, h2c=False, limit=8)]
+        runs = (run(chain, SEED, requests=2000, rounds=1, repeats=1) for chain in chains)
+        reports = await asyncio.gather(*runs)
+    assert [report.violations for report in reports] == [[], []]
+    for chain, report in zip(chains, reports, strict=True):
+        assert report.results[Result.ANSWERED] > 1500
+        assert report.faults.keys() == {fault.__name__ for fault in chain.faults()}
 
 
 async def violations_when(meddle, directory, *, requests=200, patience=60):
@@ -161,3 +163,13 @@ def test_a_request_before_startup_or_from_nobody_is_caught():
     outcome = Outcome(1, Kind.GET, False, 0, 1, Result.ANSWERED, SURVIVOR)
     entries = {1: [(SURVIVOR, Mark.SEEN), (SURVIVOR, Mark.TOO_EARLY)], 2: [(SURVIVOR, Mark.SEEN)]}
     assert [each.what for each in judge([outcome], entries, [], 0)] == ["too early", "invented"]
+
+
+def test_a_descriptor_left_open_or_memory_that_grew_is_a_leak():
+    steady = Report(descriptors={"sidecar": [17, 17]}, memory={"sidecar": [30, 31]})
+    leaky = Report(descriptors={"sidecar": [17, 18]}, memory={"sidecar": [30, 40]})
+    assert leaks(steady) == []
+    assert [each.detail for each in leaks(leaky)] == [
+        "the sidecar went from 17 to 18 descriptors",
+        "the sidecar went from 30 to 40 MB",
+    ]

@@ -136,7 +136,9 @@ class Clients:
             result = Result.HANGING
         except (wire.Cut, OSError) as error:
             result, detail = Result.FAILED, str(error)
-        if stream and (result is not Result.ANSWERED or wanted.kind in (Kind.EARLY, Kind.TUNNEL)):
+        unfinished = result is not Result.ANSWERED or wanted.kind in (Kind.EARLY, Kind.TUNNEL)
+        # After a complete error the connection is sound, and may carry the next of a pipeline.
+        if stream and unfinished and (wanted.upload or not stream.ended):
             stream.abort()
         self.under_way.remove(wanted.number)
         self.outcomes.append(

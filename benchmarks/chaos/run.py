@@ -11,7 +11,7 @@ from benchmarks.chaos.clients import Clients, Result
 from benchmarks.chaos.verdict import Violation, judge
 from benchmarks.lab import Failed, Process, progress
 
-# The first round warms the allocator. After it, a leak of 50 bytes a request shows in a full run.
+# The first round warms the allocator. In a full run, a leak of 70 bytes a request exceeds this.
 _MEMORY_SLACK_MB = 8
 
 
@@ -48,7 +48,7 @@ async def run(chain: Chain, seed: int, requests: int, rounds: int, repeats: int)
     for number in clients.under_way:
         entries.pop(number, None)
     report.violations += judge(clients.outcomes, entries, chain.kills, chain.limit)
-    report.violations += _leaks(report)
+    report.violations += leaks(report)
     report.violations += (
         Violation("traceback", f"in {log.name}")
         for log in chain.lab.directory.glob("*.log")
@@ -77,7 +77,7 @@ async def _round(chain: Chain, clients: Clients, goal: int, repeats: int, report
 async def _take_stock(chain: Chain, report: Report) -> None:
     for name, process in chain.lasting.items():
         history = report.descriptors[name]
-        deadline = time.monotonic() + 10  # Time to close them; _leaks() judges what is left.
+        deadline = time.monotonic() + 10  # Time to close them; leaks() judges what is left.
         while (count := await _fewest_descriptors(chain, process)) > history[0]:
             if time.monotonic() > deadline:
                 break
@@ -94,7 +94,7 @@ async def _fewest_descriptors(chain: Chain, process: Process) -> int:
     return min(counts)
 
 
-def _leaks(report: Report) -> list[Violation]:
+def leaks(report: Report) -> list[Violation]:
     return [
         Violation("leak", f"the {name} went from {series[0]:.0f} to {series[-1]:.0f} {unit}")
         for history, unit, slack in (
