@@ -78,9 +78,9 @@ async def _ask(upstream: Upstream, fields: tuple[Field, ...]) -> Report:
     )
 
 
-async def pause_between_probes(unready_since: float, probe_began: float) -> None:
-    interval = min(eager_interval(probe_began - unready_since), _LONGEST_PAUSE_SECONDS)
-    await asyncio.sleep(max(probe_began + interval - monotonic(), 0))
+def pause_before_next_probe(awaited_since: float, probe_began: float) -> float:
+    interval = min(eager_interval(probe_began - awaited_since), _LONGEST_PAUSE_SECONDS)
+    return max(probe_began + interval - monotonic(), 0)
 
 
 def _problem(status: int, headers: Headers) -> str:

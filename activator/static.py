@@ -30,6 +30,7 @@ from queueproxy.waiting import ByteBudget
 log = logging.getLogger(__name__)
 
 _RECHECK_SECONDS = 5  # Nobody else tells us when a backend stops being ready.
+_REST_SECONDS = 0.01  # After a loss. It may pass every probe and still turn every request away.
 
 
 class StaticSettings(StandaloneSettings):
@@ -89,25 +90,32 @@ class Backend:
         # The first request then finds the probe's connection open.
         self._probe_line = Upstream(host, port, connect_timeout=timeout) if http2 else upstream
         self._on_change = on_change
-        self._lost = asyncio.Event()
-        self._unready_since = monotonic()
+        self._probe_now = asyncio.Event()
+        self._awaited_since = self._lost_at = monotonic()
 
     async def watch(self) -> None:
         while True:
             began = monotonic()
-            self._lost.clear()
             report = await sidecars.probe(self._probe_line)
-            if not self._lost.is_set():  # Or the answer may be older than the loss.
+            if self._lost_at <= began:  # Or the answer may be older than the loss.
                 self._record(report)
+            pause: float = _RECHECK_SECONDS
             if self.report.problem:
-                await sidecars.pause_between_probes(self._unready_since, began)
-            else:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._lost.wait(), _RECHECK_SECONDS)
+                pause = sidecars.pause_before_next_probe(self._awaited_since, began)
+            self._probe_now.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._probe_now.wait(), pause)
+
+    def hurry(self) -> None:
+        """Probes have slowed down while it was away, and now it is needed."""
+        self._awaited_since = monotonic()
+        if self._awaited_since - self._lost_at > _REST_SECONDS:
+            self._probe_now.set()
 
     def _lose(self, error: ProxyError) -> None:
-        self._lost.set()
+        self._lost_at = monotonic()
         self._record(sidecars.Report(str(error)))
+        asyncio.get_running_loop().call_later(_REST_SECONDS, self._probe_now.set)
 
     def _record(self, report: sidecars.Report) -> None:
         before, self.report = self.report, report
@@ -116,7 +124,7 @@ class Backend:
         if before.problem and not report.problem:
             log.info("backend %s is ready", self.name)
         elif report.problem and not before.problem:
-            self._unready_since = monotonic()
+            self._awaited_since = monotonic()
             log.warning("backend %s is not ready: %s", self.name, report.problem)
         elif report.startup_failed and not before.startup_failed:
             log.error("backend %s has failed: %s", self.name, report.problem)
@@ -129,7 +137,7 @@ class StaticActivator:
         self._settings = settings
         self._metrics = RequestMetrics()
         self._server = Server(NAME, self._handle, settings.limits)
-        self._admission = Admission(
+        self._admission: Admission = Admission(
             Timeouts(
                 settings.timeout,
                 settings.response_start_timeout,
@@ -141,6 +149,7 @@ class StaticActivator:
             max_wait=settings.max_wait,
             budget=ByteBudget(settings.max_held_bytes),
             observers=(self._metrics,),
+            on_demand=self._hurry,
             on_wake=self._metrics.cold_start.observe,
         )
         self._backends = [Backend(*address, settings.h2c, self._follow) for address in addresses]
@@ -151,6 +160,11 @@ class StaticActivator:
         elif not answer_network_probe(exchange):
             prepare_for_sidecar(exchange)
             self._admission.admit(exchange)
+
+    def _hurry(self) -> None:
+        if self._admission.waiting == 1:
+            for backend in self._backends:
+                backend.hurry()
 
     def _follow(self, backend: Backend) -> None:
         admission, report = self._admission, backend.report

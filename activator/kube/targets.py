@@ -156,7 +156,7 @@ class Target:
             elif self.bypassed:
                 await asyncio.sleep(min(monotonic() - unready_since, _LONGEST_BYPASSED_SECONDS))
             else:
-                await sidecars.pause_between_probes(unready_since, began)
+                await asyncio.sleep(sidecars.pause_before_next_probe(unready_since, began))
 
     async def _ask(self) -> Report:
         report = self.report or Report("not probed yet")
