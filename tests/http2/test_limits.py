@@ -10,8 +10,10 @@ from hyperframe.frame import ContinuationFrame, DataFrame, HeadersFrame, RstStre
 
 from queueproxy.relay.limits import Limits
 from queueproxy.waiting import ByteBudget
+from tests.sidecar.test_stats import decode
 from tests.support.streams import HTTP1, HTTP2, PREFACE, Http2Connection, echo
 from tests.support.waiting import until
+from tests.support.wire import call
 
 NO_ERROR, PROTOCOL_ERROR, INTERNAL_ERROR, REFUSED_STREAM, ENHANCE_YOUR_CALM = 0, 1, 2, 7, 11
 POST = {":method": "POST", ":scheme": "http", ":authority": "example.test", ":path": "/"}
@@ -36,6 +38,19 @@ async def test_the_limits_are_announced(make_chain):
     chain = await make_chain(limits=Limits(head_bytes=5000, streams=7))
     settings = chain.connection.h2.remote_settings
     assert (settings.max_header_list_size, settings.max_concurrent_streams) == (5000, 7)
+
+
+async def test_the_autoscaler_is_told_of_streams_and_not_of_connections(programs, peers, app):
+    sidecar = await programs.sidecar(app.port, CONTAINER_CONCURRENCY=1, SERVING_POD="pod-1")
+    caller = await peers.caller(sidecar.port)
+    for _ in range(3):
+        await caller.send("/hold/x")
+
+    async def reports_three_at_once():
+        return decode((await call(sidecar.stats_port, "/metrics")).body).get(2) == pytest.approx(3)
+
+    await until(reports_three_at_once)
+    assert app.most_working == 1
 
 
 async def test_a_head_may_be_a_mebibyte_and_a_larger_one_costs_only_its_stream(make_chain):

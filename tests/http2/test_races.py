@@ -357,6 +357,27 @@ async def test_a_cancelled_stream_frees_its_slot_for_the_next_in_line(make_chain
     assert (await chain.app.accept()).head.target == b"/3"
 
 
+@pytest.mark.parametrize("way", ["cancelled in one write", "connection lost"])
+async def test_streams_that_end_together_do_not_pass_their_slots_on(make_chain, peers, way):
+    chain = await make_chain(HTTP2, HTTP1)
+    first = await chain.caller.send("/first")
+    await chain.app.accept()
+    await chain.warm_up()  # Leaves a connection to the app free.
+    chain.proxy.admission.resize(1)
+    queued = await chain.caller.send("/queued", "PUT", body=bytes(60_000))
+    await chain.connection.ping()
+    if way == "connection lost":
+        chain.connection.wire.reset()
+    else:
+        chain.connection.holds_output = True
+        first.cancel()
+        queued.cancel()
+        chain.connection.release_output()
+    other = await peers.caller(chain.proxy.port)
+    await other.send("/other")
+    assert (await chain.app.accept()).head.target == b"/other"
+
+
 async def test_a_closed_connection_is_freed_without_the_cycle_collector(chain):
     """The collector cannot see how much the engine holds, so it would come too late."""
     await chain.warm_up()

@@ -93,7 +93,11 @@ class CallerStream(Stream):
         self.reset(error.reset_code or INTERNAL_ERROR)
 
     def has_left(self) -> bool:
-        return False  # It would have said so.
+        # When streams end together, the first one's slot must not send the next to the app.
+        if self.exchange is None or self.is_open():
+            return False
+        self.exchange.caller_left()
+        return True
 
     def release(self) -> None:
         self.exchange = None

@@ -143,6 +143,14 @@ class Stream(ABC):
         with suppress(NGH2Error):
             self._engine.set_local_window_size(FLOWING_WINDOW, stream_id=self.id)
 
+    def is_open(self) -> bool:
+        """As the engine knows it, which may be ahead of the events that we have handled."""
+        try:
+            self._engine.stream_remote_window_size(self.id)
+        except NGH2Error:
+            return False
+        return not self._session.ended
+
     def is_sent(self) -> bool:
         """Whether all that we queued has left the engine, the end included."""
         try:
