@@ -50,9 +50,8 @@ class Handler(BaseHTTPRequestHandler):
             "/live": ("dead", 500),
         }.get(self.path, ("loading", 400))
         facts = {"role": ROLE, "pid": os.getpid(), "arguments": sys.argv[2:]}
-        body = json.dumps(
-            {**facts, "env": dict(os.environ), "headers": dict(self.headers)}
-        ).encode()
+        env = {name: os.environ.get(name) for name in ("PORT", "K_REVISION", "URL")}
+        body = json.dumps({**facts, "env": env, "headers": dict(self.headers)}).encode()
         self.send_response(status if is_set(state) else 200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
