@@ -36,16 +36,18 @@ def always_reuse(monkeypatch):
     monkeypatch.setattr("queueproxy.relay.http1.client._SAFE_IDLE_SECONDS", 60)
 
 
-async def test_a_post_is_sent_again_when_the_app_had_closed_before_it_came(proxy, scripted):
+@pytest.mark.parametrize("ending", ["close", "reset"])
+async def test_a_post_is_sent_again_when_the_app_had_gone_before_it_came(proxy, scripted, ending):
     client, app = await warm(proxy, scripted)
     connection = pooled_connection(proxy)
     connection.pause()  # So the relay has not yet seen the close when the request comes.
-    app.close()
+    getattr(app, ending)()
     await app.writer.wait_closed()
 
     client.request("/pay", "POST", body=b"once")
-    await until(lambda: proxy.admission.in_flight)
-    connection.resume()
+    await until(lambda: proxy.admission.in_flight and not connection._outbox.size)
+    if not connection._closed:
+        connection.resume()
 
     again = await scripted.accept()
     assert (await again.read_message()).body == b"once"

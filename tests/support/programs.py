@@ -50,7 +50,8 @@ class Program:
 
     async def metric(self, name, **labels):
         """The sum of the samples with these labels."""
-        text = (await call(self.metrics_port, "/metrics")).body.decode()
+        response = await call(self.metrics_port, "/metrics", headers={"Host": "localhost"})
+        text = response.body.decode()
         samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
         return sum(
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()

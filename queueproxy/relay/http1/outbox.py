@@ -47,8 +47,9 @@ class Outbox:
         size = self.size
         if size and not self._transport.is_closing():
             pieces, self._pieces, self.size = self._pieces, [], 0
-            self.total += size
             if size > _SMALL:
                 self._transport.writelines(pieces)
             else:
                 self._transport.write(b"".join(pieces))
+            if not self._transport.is_closing():  # Or the write failed outright.
+                self.total += size
