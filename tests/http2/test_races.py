@@ -235,6 +235,18 @@ async def test_a_post_written_after_the_app_closed_without_goaway_is_sent_again(
     assert (await post.read_message()).status == 200
 
 
+async def test_a_post_whose_write_fails_outright_is_sent_again(make_chain):
+    chain = await make_chain(handler=echo)
+    await chain.caller.call("/warm-up")
+    [killed] = chain.app.connections
+    await killed.ping()
+    delay_the_app(chain)
+    killed.wire.reset()
+    await killed.until_closed()
+    assert (await chain.caller.call("/post", "POST", body=b"a")).body == b"a"
+    assert chain.app.targets == ["/warm-up", "/post"]
+
+
 async def test_the_apps_last_words_are_heard_although_a_write_breaks_first(chain):
     answered = await chain.caller.send("/answered", "POST")
     served = await chain.app.accept()

@@ -355,8 +355,9 @@ class Session(asyncio.BufferedProtocol, ABC):
             self.end(str(error))
             return False
         if data:
-            self.written += len(data)
             self.transport.write(data)
+            if not self.transport.is_closing():  # Or the write failed outright.
+                self.written += len(data)
         return True
 
     def _unblock(self) -> None:
