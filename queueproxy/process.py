@@ -19,6 +19,7 @@ from queueproxy.settings import SettingError
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_LARGEST_KEPT_BLOCK = 2 << 20
 
 
 def guard(program: str, main: Callable[[], int]) -> int:
@@ -42,6 +43,9 @@ def run(serve: Callable[[asyncio.Event], Coroutine[None, None, None]]) -> int:
     # Requests are freed by their reference counts, so frequent collections would find nothing.
     gc.freeze()
     gc.set_threshold(20_000)
+    # glibc keeps twice the largest block that it has seen freed. Otherwise it would return each
+    # piece of a large body to the system, and the next would be faulted in page by page.
+    bytes(_LARGEST_KEPT_BLOCK)
 
     async def main() -> None:
         stop = asyncio.Event()
