@@ -11,6 +11,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from activator.local.backoff import BackOff
+from activator.local.checks import check
 from activator.local.launch import Launch
 from activator.local.output import Mask, Output
 from activator.local.process import Process
@@ -53,6 +54,7 @@ class Container:
             strict=settings.strict_probes,
             on_change=self._follow_prober,
             is_wanted=lambda: spec.counts_for_readiness,
+            check=check,
         )
         self._label = label
         self._launch = launch

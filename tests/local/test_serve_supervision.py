@@ -176,6 +176,17 @@ async def test_nothing_outlives_an_activator_that_is_killed(machine):
     await until(lambda: not any(map(is_alive, family)))
 
 
+async def test_an_exec_probe_that_hangs_does_not_outlive_an_activator_that_is_killed(machine):
+    script = 'echo "probe $$$$ hanging" >> journal; exec sleep 600'
+    probe = {"exec": {"command": ["sh", "-c", script]}, "timeoutSeconds": 600}
+    activator = await machine.serve(app_service(startupProbe=probe, scaling={"min-scale": 1}))
+    await machine.seen("hanging")
+    [pid] = machine.pids("probe", "hanging")
+    assert is_alive(pid)
+    activator.process.kill()
+    await until(lambda: not is_alive(pid))
+
+
 async def test_the_children_of_a_crashed_app_go_with_it(machine):
     await machine.serve_command(words=after("sleep 600 & echo $! >> children"))
     await machine.call("/exit", "POST")

@@ -1,0 +1,107 @@
+"""A command and everything that it starts, none of which outlives us.
+
+The command joins a process group led by a guard: a shell that waits on a pipe from us. However we
+die, the pipe closes and the guard kills the rest. The guard is reaped only after our last signal,
+so the group's number cannot pass to a stranger while we may still use it.
+"""
+
+import asyncio
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+# The whole family is listed before any of it is signalled, as an orphan can no longer be found.
+# Not even SIGSTOP may come first: the kernel answers it with SIGHUP once we have gone.
+_GUARD = """# activator: ends a replica if the activator dies
+trap '' HUP INT QUIT TERM USR1 USR2
+family() {
+    echo $1
+    for child in $(cat /proc/$1/task/*/children); do family $child; done
+}
+read app && { read nothing; for each in $(family $app); do kill -KILL -$each $each; done; }
+kill -KILL 0
+"""
+
+
+class Group:
+    """Raises OSError if it cannot be run. `output` is PIPE or DEVNULL, for both of its streams.
+
+    `on_exit` gets the command's own exit code, or the negated number of the signal that ended it.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str] | None,
+        cwd: str | None,
+        output: int,
+        on_exit: Callable[[int], None],
+    ) -> None:
+        # The loop's own subprocesses cannot join a group, and fork where these use vfork.
+        self._guard = subprocess.Popen(
+            ("/bin/sh", "-c", _GUARD),
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        try:
+            self.command = subprocess.Popen(
+                command,
+                env=env,
+                cwd=cwd,
+                bufsize=0,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                process_group=self._guard.pid,
+            )
+        except BaseException:
+            self._guard.communicate()
+            raise
+        assert self._guard.stdin is not None
+        with suppress(BrokenPipeError):  # A command can kill its own group.
+            self._guard.stdin.write(b"%d\n" % self.command.pid)
+        self._numbers = {self._guard.pid}  # Its own, and those that descendants have left for.
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=self._wait, args=(loop, on_exit), daemon=True).start()
+
+    @property
+    def has_exited(self) -> bool:
+        return self.command.returncode is not None
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        """To be called once, and last, even if the command has exited."""
+        self._signal(signal.SIGKILL)
+        self._guard.communicate()
+
+    def _signal(self, which: signal.Signals) -> None:
+        if not self.has_exited:
+            self._numbers |= _groups_under(self.command.pid)
+        for number in self._numbers:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(number, which)
+
+    def _wait(self, loop: asyncio.AbstractEventLoop, on_exit: Callable[[int], None]) -> None:
+        code = self.command.wait()
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(on_exit, code)
+
+
+def _groups_under(pid: int) -> set[int]:
+    """A process may leave for a group of its own. Only Linux can list its descendants."""
+    groups, family = set(), [pid]
+    for member in family:
+        with suppress(OSError):
+            groups.add(os.getpgid(member))
+            for listing in Path(f"/proc/{member}/task").glob("*/children"):
+                family.extend(map(int, listing.read_text().split()))
+    return groups - {os.getpgrp()}
