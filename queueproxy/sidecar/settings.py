@@ -28,9 +28,18 @@ if TYPE_CHECKING:
     from argparse import Namespace
 
 H2C_PORT = 8013
+PORT_CLASH = "the app and the sidecar must have different ports"
 
 STARTUP_ANNOTATION = "queueproxy/startup-probe"
 
+
+def _parse_name(text: str) -> str:
+    if text.isascii() and text.isprintable():
+        return text
+    raise ValueError("must be printable ASCII")
+
+
+_NAME = Kind("NAME", _parse_name)
 _JSON = Kind("JSON", str)
 _PATH = Kind("PATH", str)
 _ZAP_LEVELS = {
@@ -46,7 +55,7 @@ _ZAP_LEVELS = {
 class SidecarSettings(Settings):
     app_port = Setting("USER_PORT", "--user-port", PORT, 8080, "the app's port on 127.0.0.1")
     port = Setting("QUEUE_SERVING_PORT", "--port", LISTEN_PORT, 8012, "port for traffic and probes")
-    host = Setting("QUEUEPROXY_HOST", "--host", TEXT, "", "address to listen on; all by default")
+    host = Setting("QUEUEPROXY_HOST", "--host", _NAME, "", "address to listen on; all by default")
     app_protocol = Setting(
         "QUEUEPROXY_APP_PROTOCOL",
         "--app-protocol",
@@ -119,6 +128,13 @@ class SidecarSettings(Settings):
         30.0,
         "how long after a stop signal, and after the last request, to wait for more",
     )
+    restart_drain_seconds = Setting(
+        "QUEUEPROXY_RESTART_DRAIN_SECONDS",
+        "--restart-drain-seconds",
+        SECONDS,
+        10.0,
+        "how long an app that is being restarted gets to finish its requests",
+    )
     restart_seconds = Setting(
         "QUEUEPROXY_RESTART_SECONDS",
         "--restart-seconds",
@@ -165,19 +181,19 @@ class SidecarSettings(Settings):
     )
     zap_level = Setting("SERVING_LOGGING_LEVEL", "", TEXT, "", "")
     zap_config = Setting("SERVING_LOGGING_CONFIG", "", _JSON, "", "")
-    service = Setting("SERVING_SERVICE", "", TEXT, "", "")
-    configuration = Setting("SERVING_CONFIGURATION", "", TEXT, "", "")
-    namespace = Setting("SERVING_NAMESPACE", "", TEXT, "", "")
-    revision = Setting("SERVING_REVISION", "", TEXT, "", "")
-    pod = Setting("SERVING_POD", "", TEXT, "", "")
-    pod_ip = Setting("SERVING_POD_IP", "", TEXT, "", "")
+    service = Setting("SERVING_SERVICE", "", _NAME, "", "")
+    configuration = Setting("SERVING_CONFIGURATION", "", _NAME, "", "")
+    namespace = Setting("SERVING_NAMESPACE", "", _NAME, "", "")
+    revision = Setting("SERVING_REVISION", "", _NAME, "", "")
+    pod = Setting("SERVING_POD", "", _NAME, "", "")
+    pod_ip = Setting("SERVING_POD_IP", "", _NAME, "", "")
 
     def __init__(self, environ: Mapping[str, str], flags: "Namespace | None" = None) -> None:
         super().__init__(environ, flags)
         self.environ = environ
-        if self.port == self.app_port:
-            name = "app_port" if self.is_given("app_port") else "port"
-            raise self.error(name, "the app and the sidecar must have different ports")
+        for name in ("port", "tls_port") if self.has_certificates else ("port",):
+            if getattr(self, name) == self.app_port:
+                raise self.error("app_port" if self.is_given("app_port") else name, PORT_CLASH)
         self.complaints: list[SettingError] = []  # Mistakes that Knative lets pass, as we must.
         self.least_level = self.log_level if self.is_given("log_level") else self._knative_level()
         startup = self._read_startup_probes()

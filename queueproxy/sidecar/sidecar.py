@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from queueproxy.admission import Admission, Observer, hand_back
 from queueproxy.headers import prepare_for_app
 from queueproxy.probes.health import Phase
-from queueproxy.relay.errors import ProxyError
+from queueproxy.relay.errors import ProxyError, Unavailable
 from queueproxy.relay.exchange import HAND_BACK, Exchange
 from queueproxy.relay.server import Handler, ListenError, Server
 from queueproxy.relay.timeouts import Timeouts
 from queueproxy.sidecar.drain import Drain
 from queueproxy.sidecar.gate import Gate
 from queueproxy.sidecar.probe_answers import ProbeAnswers, is_probe
-from queueproxy.sidecar.settings import SidecarSettings
+from queueproxy.sidecar.settings import PORT_CLASH, SidecarSettings
 from queueproxy.sidecar.stats import Stats
 from queueproxy.telemetry.metrics import RequestMetrics
 from queueproxy.waiting import ByteBudget
@@ -66,11 +66,11 @@ class Sidecar:
             max_waiting=settings.max_waiting,
             budget=ByteBudget(settings.max_held_bytes),
             observers=observers,
-            on_demand=lambda: self._gate.prober.nudge(),
+            on_demand=self._ask_for_app,
             hold_slots=settings.hold_slots,
         )
         self._gate: Gate = Gate(settings, self._admission, self._metrics.cold_start)
-        self._drain = Drain(self._server, self._admission, settings.drain_seconds)
+        self._drain = Drain(settings, self._server, self._admission, self._gate.prober)
         self._probes = ProbeAnswers(self._server, self._gate, self._drain, settings.concurrency)
 
     def _handle(self, exchange: Exchange) -> None:
@@ -88,6 +88,12 @@ class Sidecar:
         prepare_for_app(exchange)
         self._admission.admit(exchange)
 
+    def _ask_for_app(self) -> None:
+        if self._drain.has_outlived_app:
+            self._admission.fail_waiting(Unavailable("shutting down, and the app has gone"))
+        else:
+            self._gate.prober.nudge()
+
     async def serve(self, stop: asyncio.Event) -> None:
         settings, prober = self._settings, self._gate.prober
         await self._listen_aside("admin_port", b"/wait-for-drain", self._drain.wait_for_drain)
@@ -102,7 +108,7 @@ class Sidecar:
         prober.start()
         tasks = [asyncio.create_task(chore()) for chore in chores]
         try:
-            await self._drain.run(stop, lambda: prober.expect_restart(settings.restart_seconds))
+            await self._drain.run(stop)
             await asyncio.gather(*(each.close() for each in (self._server, *self._side_servers)))
         finally:
             for task in tasks:
@@ -135,7 +141,7 @@ class Sidecar:
         name = setting.replace("_", " ")
         if port == settings.app_port:  # The app may not have bound it yet.
             if settings.is_given(setting):
-                raise settings.error(setting, "the app and the sidecar must have different ports")
+                raise settings.error(setting, PORT_CLASH)
             log.warning("port %d is the app's; going on without the %s", port, name)
             return
         try:

@@ -1,6 +1,7 @@
 """OBSERVABILITY_CONFIG, as Knative's controller writes it. Keys that we have no use for pass."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -85,8 +86,9 @@ class Observability:
         endpoint = self._get("requestMetrics.endpoint", "").strip()
         if self.metrics_protocol != "prometheus" or not endpoint:
             return "", None
-        host, colon, port = endpoint.rpartition(":")
-        if not (colon and port.isdecimal() and len(port) <= 5 and int(port) <= 65535):
+        address = re.fullmatch(r"([-\w.:%\[\]]*):(\d{1,5})", endpoint, re.ASCII)
+        if address is None or int(address[2]) > 65535:
             raise ValueError("requestMetrics.endpoint must be host:port or :port")
+        host, port = address.groups()
         # To Go, both wildcards mean IPv4 and IPv6.
         return "" if host in ("0.0.0.0", "[::]") else host.strip("[]"), int(port)

@@ -17,6 +17,14 @@ def pre_stop(sidecar):
     return asyncio.create_task(call(sidecar.admin_port, "/wait-for-drain"))
 
 
+async def restart_under_a_request(sidecar, app):
+    running = await send(sidecar, "/hold/open")
+    await until(lambda: app.working)
+    hook = pre_stop(sidecar)
+    await sidecar.logged("is being restarted")
+    return running, hook
+
+
 async def test_an_idle_sidecar_exits_after_the_quiet_period_it_was_given(programs, app):
     sidecar = await programs.sidecar(app.port, QUEUEPROXY_DRAIN_SECONDS=0)
     idle = await Wire.connect(sidecar.port)
@@ -50,25 +58,25 @@ async def test_draining_fails_probes_but_serves_and_tells_callers_to_move(progra
 
 
 async def test_a_request_restarts_the_quiet_period_and_probes_do_not(programs, app):
-    sidecar = await programs.sidecar(app.port, QUEUEPROXY_DRAIN_SECONDS=1)
+    sidecar = await programs.sidecar(app.port, QUEUEPROXY_DRAIN_SECONDS=0.5)
     held = await send(sidecar, "/hold/open")  # Keeps it alive, however slow this machine.
     await until(lambda: app.working)
     await terminate(sidecar)
-    hook = pre_stop(sidecar)
-    await asyncio.sleep(0.5)
+    hook, prober = pre_stop(sidecar), await Wire.connect(sidecar.port)
+    await asyncio.sleep(0.2)  # So that a period counted from the signal would end too soon.
     last_request = monotonic()
     await call(sidecar.port)
     app.release("open")
     await held.read_message()
-    prober = await Wire.connect(sidecar.port)
 
     def is_over_though_probed():
-        prober.request(headers=KUBELET)
+        if not prober.writer.is_closing():
+            prober.request(headers=KUBELET)
         return hook.done()
 
     await until(is_over_though_probed)
     assert hook.result().status == 200
-    assert monotonic() - last_request >= 1
+    assert monotonic() - last_request >= 0.5
     assert await sidecar.exit_code() == 0
 
 
@@ -85,15 +93,14 @@ async def test_the_app_is_not_let_go_while_a_request_stream_or_tunnel_is_open(
     for caller, app in ((request, requests_app), (stream, streams_app)):
         app.answer()
         assert (await caller.read_message()).body == b"ok"
-    await asyncio.sleep(1.2)  # Past the second after which a lone preStop call would return.
+    await call(sidecar.admin_port, "/other")  # Behind the hooks' calls, so they have arrived.
     tunnels_app.send(b"still open")
     assert await tunnel.read(10) == b"still open"
     assert not any(hook.done() for hook in hooks)
 
     tunnels_app.close()
-    assert [(answer.status, answer.body) for answer in await asyncio.gather(*hooks)] == [
-        (200, b"")
-    ] * 2
+    for answer in await asyncio.gather(*hooks):
+        assert (answer.status, answer.body) == (200, b"")
     assert await sidecar.exit_code() == 0
 
 
@@ -126,3 +133,70 @@ async def test_a_stray_pre_stop_call_costs_readiness_only_for_a_while(programs, 
         await asyncio.sleep(0.05)
     await sidecar.logged("is being restarted")
     await until_probe_says(sidecar, 200)
+
+
+async def test_an_app_that_is_being_restarted_may_finish_its_requests_and_gets_no_more(
+    programs, app
+):
+    sidecar = await programs.sidecar(app.port, QUEUEPROXY_RESTART_DRAIN_SECONDS=1000)
+    running, hook = await restart_under_a_request(sidecar, app)
+    later = await send(sidecar, "/later")
+    await sidecar.metric_reaches("queueproxy_queue_depth", 1)
+    assert not hook.done()
+
+    app.release("open")
+    assert (await running.read_message()).body == b"hello"
+    assert (await hook).status == 200
+    assert app.paths == ["/hold/open"]
+    await app.stop()
+    await sidecar.logged("is starting", times=2)
+    await app.start()
+    assert (await later.read_message()).body == b"hello"
+
+
+async def test_a_hung_app_does_not_hold_up_its_own_restart(programs, app):
+    sidecar = await programs.sidecar(app.port, QUEUEPROXY_RESTART_DRAIN_SECONDS=0.1)
+    _, hook = await restart_under_a_request(sidecar, app)
+    assert (await hook).status == 200
+    await sidecar.logged("restarted with requests in flight: 1")
+
+
+async def test_a_late_signal_turns_a_restart_into_a_drain(programs, app):
+    sidecar = await programs.sidecar(
+        app.port, QUEUEPROXY_RESTART_DRAIN_SECONDS=1000, QUEUEPROXY_DRAIN_SECONDS=0
+    )
+    running, hook = await restart_under_a_request(sidecar, app)
+    held = await send(sidecar)
+    await sidecar.metric_reaches("queueproxy_queue_depth", 1)
+    await terminate(sidecar)
+    assert (await held.read_message()).body == b"hello"
+    assert not hook.done()
+    app.release("open")
+    assert (await running.read_message()).body == b"hello"
+    assert (await hook).status == 200
+    assert await sidecar.exit_code() == 0
+
+
+async def test_nothing_is_held_for_an_app_that_ends_during_the_drain(programs, app):
+    sidecar = await programs.sidecar(
+        app.port, QUEUEPROXY_DRAIN_SECONDS=1000, CONTAINER_CONCURRENCY=1
+    )
+    running = await send(sidecar, "/hold/open", "POST")
+    await until(lambda: app.working)
+    queued = await send(sidecar)
+    await sidecar.metric_reaches("queueproxy_queue_depth", 1)
+    await terminate(sidecar)
+    await app.stop()
+    assert (await running.read_message()).status == 502
+    for answer in (await queued.read_message(), await call(sidecar.port)):
+        assert (answer.status, answer.body) == (503, b"shutting down, and the app has gone\n")
+
+
+async def test_a_drain_still_waits_for_an_app_that_is_starting(programs, make_app):
+    app = make_app()
+    sidecar = await programs.sidecar(app.port, QUEUEPROXY_DRAIN_SECONDS=1000)
+    await terminate(sidecar)
+    caller = await send(sidecar)
+    await sidecar.metric_reaches("queueproxy_queue_depth", 1)
+    await app.start()
+    assert (await caller.read_message()).body == b"hello"

@@ -152,6 +152,8 @@ async def test_a_bad_log_level_is_only_a_warning(programs, app):
     [
         ("USER_PORT", "70000", "from 1 to 65535"),
         ("USER_PORT", "8012", "different ports"),
+        ("QUEUEPROXY_HOST", "é" * 70, "ASCII"),
+        ("SERVING_POD", "\udcff", "ASCII"),
         ("CONTAINER_CONCURRENCY", "-1", "0 or more"),
         ("REVISION_TIMEOUT_SECONDS", "30s", "without a unit"),
         ("ENABLE_HTTP2_AUTO_DETECTION", "yes", "true or false"),
@@ -167,6 +169,7 @@ async def test_a_bad_log_level_is_only_a_warning(programs, app):
         (OBSERVABILITY, '{"tracing": {"samplingRate": NaN}}', "from 0 to 1"),
         (OBSERVABILITY, '{"requestMetrics": {"exportInterval": "5s"}}', "must be a number"),
         (OBSERVABILITY, '{"requestMetrics": {"protocol": "prometheus", "endpoint": "9"}}', ":port"),
+        (OBSERVABILITY, '{"requestMetrics":{"protocol":"prometheus","endpoint":"é:9"}}', ":port"),
     ],
 )
 def test_a_bad_setting_names_its_variable_its_value_and_what_is_allowed(variable, value, allowed):

@@ -130,3 +130,12 @@ async def test_an_unusable_first_pair_or_setting_stops_the_start(programs, tmp_p
     assert line == "queueproxy: QUEUE_PROXY_TLS_MIN_VERSION='1.0': must be 1.2 or 1.3"
     (tmp_path / "tls.key").write_text("nonsense")
     assert "cannot use tls.crt and tls.key" in await last_words(programs, **env)
+
+
+async def test_the_apps_port_is_not_taken_for_tls(programs, tmp_path):
+    KeyPair().write(tmp_path)
+    port = free_port()
+    line = await last_words(
+        programs, QUEUEPROXY_CERT_DIR=str(tmp_path), QUEUE_SERVING_TLS_PORT=port, USER_PORT=port
+    )
+    assert line.endswith("the app and the sidecar must have different ports")
