@@ -59,15 +59,10 @@ def _metric(instrument: Instrument, points: Sequence[Point], since_ns: int) -> e
     histograms, numbers = [], []
     for _, attributes, value in points:
         if isinstance(value, Histogram):
-            count, total, buckets, bounds = (
-                sum(value.counts),
-                value.total,
-                value.counts,
-                value.bounds,
-            )
+            count, buckets, bounds = sum(value.counts), value.counts, value.bounds
             histograms.append(
                 export.HistogramDataPoint(
-                    attributes, since_ns, now_ns, count, total, buckets, bounds, None, None
+                    attributes, since_ns, now_ns, count, value.total, buckets, bounds, None, None
                 )
             )
         else:

@@ -31,7 +31,7 @@ class Pusher:
         has_news: Callable[[], bool],
         connect: Callable[[], Callable[[], None]],
     ) -> None:
-        self._seconds = max(seconds, _SHORTEST_SECONDS)
+        self._seconds = min(max(seconds, _SHORTEST_SECONDS), threading.TIMEOUT_MAX)
         self._has_news = has_news
         self._connect = connect
         self._due = threading.Event()

@@ -111,10 +111,8 @@ class Tracer:
             "http.response.body.size": exchange.response_bytes,
         }
         outcome, end_ns = Outcome(*outcome_key(exchange)).bounded(), time.time_ns()
-        start_ns, waited_ns = (
-            end_ns - int((now - exchange.arrived) * 1e9),
-            int(exchange.waited * 1e9),
-        )
+        start_ns = end_ns - int((now - exchange.arrived) * 1e9)
+        waited_ns = int(exchange.waited * 1e9)
         self.records.append(Record(context, outcome, details, start_ns, waited_ns, end_ns))
         if len(self.records) == MAX_RECORDS // 16:
             self.on_backlog()

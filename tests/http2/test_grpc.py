@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -123,6 +124,8 @@ async def test_every_kind_of_call_can_be_the_one_that_wakes_the_app(start, app):
 async def test_our_timeout_is_a_status_that_names_the_setting_even_mid_stream(start, app):
     await app.start()
     async with GrpcCaller((await start(REVISION_IDLE_TIMEOUT_SECONDS=1)).port) as caller:
+        with suppress(grpc.aio.AioRpcError):
+            await caller.echo(b"")  # Imports and connections may take a busy machine a while.
         unanswered, chat = caller.wait(b""), caller.chat()
         await chat.write(b"hello")
         assert await chat.read() == b"hello"

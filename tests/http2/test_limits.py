@@ -125,24 +125,30 @@ async def test_a_flood_of_continuations_ends_the_connection(make_chain):
 @pytest.mark.parametrize(
     "beginning", [head_frame(1, ()), head_frame(1)[:-1]], ids=["between frames", "in a frame"]
 )
-async def test_a_head_that_never_ends_runs_out_of_time(make_chain, beginning):
-    chain = await make_chain(limits=Limits(head_seconds=0.5))
+async def test_a_head_that_never_ends_runs_out_of_time(chain, beginning):
+    await chain.connection.ping()
+    chain.proxy.server.limits = Limits(head_seconds=0.1)
     chain.connection.wire.send(beginning)
-    assert await farewell(chain.connection) == (ENHANCE_YOUR_CALM, "the head took more than 0.5 s")
+    assert await farewell(chain.connection) == (ENHANCE_YOUR_CALM, "the head took more than 0.1 s")
 
 
 async def test_a_preface_that_never_ends_runs_out_of_time(make_proxy):
-    wire = await (await make_proxy(limits=Limits(head_seconds=0.3))).connect()
+    proxy = await make_proxy()
+    wire = await proxy.connect()
+    await until(lambda: proxy.server.connections)
+    proxy.server.limits = Limits(head_seconds=0.1)  # Only now, or HTTP/1's timer might be first.
     wire.send(PREFACE)
-    assert (await wire.read_to_end()).endswith(b"the head took more than 0.3 s")
+    assert (await wire.read_to_end()).endswith(b"the head took more than 0.1 s")
 
 
 async def test_a_slow_body_and_an_idle_connection_are_not_a_slow_head(make_chain):
-    chain = await make_chain(handler=echo, limits=Limits(head_seconds=0.5))
+    chain = await make_chain(handler=echo)
+    await chain.connection.ping()
+    chain.proxy.server.limits = Limits(head_seconds=0.05)
     stream = await chain.caller.open("/", "POST")
     frame = DataFrame(stream.id, b"slow").serialize()
     chain.connection.wire.send(frame[:-1])
-    await asyncio.sleep(0.7)
+    await asyncio.sleep(0.2)
     chain.connection.wire.send(frame[-1:])
     stream.end()
     assert (await stream.read_message()).body == b"slow"

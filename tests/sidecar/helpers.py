@@ -97,3 +97,11 @@ STOCK = {
 async def observed(programs, app_port, config, **env):
     """A sidecar as in a pod, with this OBSERVABILITY_CONFIG."""
     return await programs.sidecar(app_port, **STOCK | {"OBSERVABILITY_CONFIG": config} | env)
+
+
+def with_constants(folder, module, **values):
+    """The environment for a sidecar in which a module's fixed times are other ones."""
+    lines = [f"import {module} as module"]
+    lines += [f"module.{name} = {value!r}" for name, value in values.items()]
+    (folder / "sitecustomize.py").write_text("\n".join(lines))
+    return {"PYTHONPATH": str(folder)}

@@ -7,12 +7,13 @@ import pytest
 from aiohttp import web
 
 from tests.sidecar.certificates import KeyPair
-from tests.sidecar.helpers import READY, STARTED, probe, send, until_probe_says
+from tests.sidecar.helpers import READY, STARTED, probe, send, until_probe_says, with_constants
 from tests.support.ports import free_port
 from tests.support.waiting import until
 from tests.support.wire import call
 
 EXEC = {"exec": {"command": ["true"]}, "failureThreshold": 100}
+OWN_POD = "queueproxy.sidecar.own_pod"
 
 
 class ApiServer:
@@ -84,9 +85,9 @@ def start(programs, app, api):
     return start
 
 
-async def after_a_restart_that_the_pod_does_not_show(start, app, api):
+async def after_a_restart_that_the_pod_does_not_show(start, app, api, lag):
     api.set(started=True)
-    sidecar = await start()
+    sidecar = await start(**with_constants(api.folder, OWN_POD, STATUS_LAG_SECONDS=lag))
     assert (await call(sidecar.port)).status == 200
     await app.stop()
     await sidecar.logged("is lost")
@@ -117,7 +118,7 @@ async def test_the_app_is_left_alone_until_the_pod_says_started(start, app, api,
 
 
 async def test_the_last_instances_started_does_not_count_for_the_next(start, app, api):
-    sidecar = await after_a_restart_that_the_pod_does_not_show(start, app, api)
+    sidecar = await after_a_restart_that_the_pod_does_not_show(start, app, api, lag=1000)
     assert await is_held_off(sidecar, app)
     api.set(started=False, instance="second")
     assert await is_held_off(sidecar, app)
@@ -126,7 +127,7 @@ async def test_the_last_instances_started_does_not_count_for_the_next(start, app
 
 
 async def test_an_app_that_restarts_inside_its_container_is_not_held_for_good(start, app, api):
-    sidecar = await after_a_restart_that_the_pod_does_not_show(start, app, api)
+    sidecar = await after_a_restart_that_the_pod_does_not_show(start, app, api, lag=0.2)
     assert (await call(sidecar.port)).status == 200
 
 
@@ -143,7 +144,7 @@ async def test_a_restart_that_only_the_pod_shows_holds_off_again(start, app, api
 
 
 async def test_an_ended_watch_is_renewed_with_the_rotated_token(start, app, api):
-    sidecar = await start()
+    sidecar = await start(**with_constants(api.folder, OWN_POD, _SHORTEST_PAUSE_SECONDS=0.01))
     await until(lambda: api.requests)
     assert await is_held_off(sidecar, app)
     (api.folder / "token").write_text("second")

@@ -12,14 +12,16 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from queueproxy.relay.exchange import Exchange
 from queueproxy.relay.message import Client, Headers, Request
 from queueproxy.relay.sides import NOBODY
+from queueproxy.telemetry.pusher import Pusher
 from queueproxy.telemetry.tracing import MAX_RECORDS, Tracer
-from tests.sidecar.helpers import last_words, observed
+from tests.sidecar.helpers import last_words, observed, with_constants
 from tests.support.ports import free_port
-from tests.support.waiting import until
+from tests.support.waiting import HANG_SECONDS, until
 from tests.support.wire import call
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 SAMPLED, UNSAMPLED = f"00-{TRACE}-{PARENT}-01", f"00-{TRACE}-{PARENT}-00"
+REPORTING = "queueproxy.sidecar.reporting"
 
 
 class Collector:
@@ -80,9 +82,10 @@ def pushing_to(port, protocol):
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
-async def test_metrics_and_spans_reach_a_collector(programs, app, collector, protocol):
+async def test_metrics_and_spans_reach_a_collector(programs, app, collector, protocol, tmp_path):
     config = pushing_to(collector.port, protocol)
-    sidecar = await observed(programs, app.port, config, CONTAINER_CONCURRENCY=1)
+    env = with_constants(tmp_path, REPORTING, _SPAN_SECONDS=0.1)
+    sidecar = await observed(programs, app.port, config, CONTAINER_CONCURRENCY=1, **env)
     await call(sidecar.port, "/cart?secret", headers={"traceparent": SAMPLED, "tracestate": "a=1"})
     await until(lambda: collector.metrics and collector.spans)
 
@@ -105,13 +108,14 @@ async def test_metrics_and_spans_reach_a_collector(programs, app, collector, pro
     assert app.requests[0].headers["traceparent"] == f"00-{TRACE}-{client.span_id.hex()}-01"
 
 
-async def test_spans_go_to_stdout_and_the_last_ones_leave_at_the_exit(programs, app):
+async def test_spans_go_to_stdout_and_the_last_ones_leave_at_the_exit(programs, app, tmp_path):
     config = {
         "tracing": {"protocol": "stdout"},
         "enableRequestLog": True,
         "requestLogTemplate": "{{.TraceID}}",
     }
-    sidecar = await observed(programs, app.port, config, QUEUEPROXY_DRAIN_SECONDS=0)
+    env = with_constants(tmp_path, REPORTING, _SPAN_SECONDS=1000, _LAST_PUSH_SECONDS=HANG_SECONDS)
+    sidecar = await observed(programs, app.port, config, QUEUEPROXY_DRAIN_SECONDS=0, **env)
     await call(sidecar.port)
     sidecar.process.terminate()
     assert await sidecar.exit_code() == 0
@@ -123,18 +127,27 @@ async def test_spans_go_to_stdout_and_the_last_ones_leave_at_the_exit(programs, 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
 async def test_a_collector_that_hangs_holds_up_neither_traffic_nor_the_exit(
-    programs, app, scripted, protocol
+    programs, app, scripted, protocol, tmp_path
 ):
     config = pushing_to(scripted.port, protocol)
-    sidecar = await observed(
-        programs, app.port, config, QUEUEPROXY_DRAIN_SECONDS=0, OTEL_EXPORTER_OTLP_TIMEOUT=1000
-    )
+    env = with_constants(tmp_path, REPORTING, _LAST_PUSH_SECONDS=0.1)
+    env["OTEL_EXPORTER_OTLP_TIMEOUT"] = 1000
+    sidecar = await observed(programs, app.port, config, QUEUEPROXY_DRAIN_SECONDS=0, **env)
     await call(sidecar.port)
     await scripted.accept()
     for _ in range(20):
         assert (await call(sidecar.port)).status == 200
     sidecar.process.terminate()
     assert await sidecar.exit_code() == 0
+
+
+def test_the_longest_export_interval_still_ends_with_a_push():
+    pushes = []
+    pusher = Pusher(2**63 / 1e9, lambda: True, lambda: lambda: pushes.append("pushed"))
+    pusher.join(0.05)  # Lets it begin to wait.
+    pusher.finish()
+    pusher.join(HANG_SECONDS)
+    assert pushes == ["pushed"]
 
 
 async def test_a_missing_extra_is_named(programs, tmp_path):
