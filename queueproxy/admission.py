@@ -23,16 +23,25 @@ from queueproxy.relay.timeouts import Timeouts
 from queueproxy.waiting import DEFAULT_MAX_WAITING, ByteBudget, WaitingLine
 
 # Other activators fill the same sidecars. A request tries this many without waiting at any; after
-# that it queues at one for a while, so that it is never starved, and then goes round again.
+# that it queues at one, and then goes round again. It loses its place there each time, so each
+# time it stays twice as long, and is never starved.
 _QUICK_TRIES = 8
-_NO_PATIENCE = (HAND_BACK, b"0")
-_SOME_PATIENCE = (HAND_BACK, b"250")
+_FIRST_PATIENCE = 0.25
+_MOST_PATIENCE = 512
 
 
 class Observer(Protocol):
     def arrived(self, exchange: Exchange) -> None: ...
 
     def finished(self, exchange: Exchange, now: float) -> None: ...
+
+
+class _Search:
+    """A request's way round replicas that others have filled."""
+
+    def __init__(self) -> None:
+        self.busy: set[Replica] = set()
+        self.patience = _FIRST_PATIENCE
 
 
 class Admission:
@@ -64,7 +73,7 @@ class Admission:
         self._balancer.limit = concurrency or inf
         self._line = WaitingLine(max_waiting, budget or ByteBudget())
         self._slots: dict[Exchange, Replica] = {}
-        self._found_busy: dict[Exchange, set[Replica]] = {}
+        self._searches: dict[Exchange, _Search] = {}
         self._deadlines = Deadlines()
         self._max_wait = max_wait or inf
         self._on_demand = on_demand
@@ -162,20 +171,24 @@ class Admission:
             self._dispatching = False
 
     def _send(self, exchange: Exchange) -> None:
-        replica, patience = None, _NO_PATIENCE
-        if self._found_busy and (busy := self._found_busy.get(exchange)):
-            if len(busy) < _QUICK_TRIES:
-                replica = self._balancer.acquire_other_than(busy)
+        replica, patience = None, 0.0
+        if self._searches and (search := self._searches.get(exchange)):
+            if len(search.busy) < _QUICK_TRIES:
+                replica = self._balancer.acquire_other_than(search.busy)
             if replica is None:
-                busy.clear()
-                patience = _SOME_PATIENCE
+                search.busy.clear()
+                patience = search.patience
+                search.patience = min(2 * patience, _MOST_PATIENCE)
         replica = self._slots[exchange] = replica or self._balancer.acquire()
         headers = exchange.request.headers
         if exchange.may_hand_back:
             del headers.fields[HAND_BACK]
         exchange.may_hand_back = replica.hands_back
         if exchange.may_hand_back:
-            headers.fields[HAND_BACK] = patience if len(self.replicas) > 1 else _SOME_PATIENCE
+            if not patience and len(self.replicas) == 1:
+                patience = _FIRST_PATIENCE
+            exchange.offered_patience = patience
+            headers.fields[HAND_BACK] = HAND_BACK, b"%d" % (patience * 1000)
         for name, value in replica.fields:
             headers.set(name, value)
         replica.upstream.send(exchange)
@@ -185,7 +198,7 @@ class Admission:
     def reroute(self, exchange: Exchange, error: ProxyError) -> None:
         replica = self._slots[exchange]
         if isinstance(error, HandedBack) and error.busy:
-            self._found_busy.setdefault(exchange, set()).add(replica)
+            self._searches.setdefault(exchange, _Search()).busy.add(replica)
         elif replica in self.replicas:
             self.remove(replica)
             replica.on_lost(error)
@@ -235,8 +248,8 @@ class Admission:
         replica = self._slots.pop(exchange, None)
         if exchange.queued:
             self._line.leave(exchange, now)
-        if self._found_busy:
-            self._found_busy.pop(exchange, None)
+        if self._searches:
+            self._searches.pop(exchange, None)
         for observer in self.observers:
             observer.finished(exchange, now)
         if replica is not None:

@@ -124,3 +124,13 @@ async def test_a_restarted_app_is_held_off_again(programs, app):
 
     assert (await request).status == 200
     assert app.paths[-3:] == ["/started", "/ready", "/work"]
+
+
+async def test_a_crash_is_noticed_with_no_connection_to_the_app(programs, app):
+    sidecar = await programs.sidecar(app.port, **PROBES)
+    await sidecar.logged("the app is ready")
+
+    await app.stop()
+
+    await sidecar.logged("the app is lost")
+    assert await sidecar.metric("queueproxy_probe_state", state="starting") == 1

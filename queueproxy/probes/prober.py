@@ -22,6 +22,7 @@ Check = Callable[[Probe], Awaitable[Result]]
 
 # A dying process may close its connections before its port, so one look is not enough.
 _PAUSES_BETWEEN_LOOKS = (0, 0.01, 0.1)
+_IDLE_LOOK_SECONDS = 0.5  # Less than a kubelet takes to notice a crash and start the app again.
 
 
 class Prober:
@@ -30,6 +31,8 @@ class Prober:
     `app` is where requests go; an app is never ready while that port is closed. `on_change` is
     called after each change of phase and each re-arming. `is_wanted` says whether anything waits
     for readiness, which is then checked eagerly; call `nudge` when its answer turns to yes.
+    While `would_notice_loss` says no, the port is looked at now and then, so that a restart does
+    not get past the startup probes.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class Prober:
         strict: bool = False,
         on_change: Callable[[], None] = lambda: None,
         is_wanted: Callable[[], bool] = lambda: True,
+        would_notice_loss: Callable[[], bool] | None = None,
         check: Check = checks.check,
     ) -> None:
         if app is not None and not any(_address(probe) == app for probe in readiness):
@@ -54,6 +58,7 @@ class Prober:
         self._app = app
         self._on_change = on_change
         self._is_wanted = is_wanted
+        self._would_notice_loss = would_notice_loss if startup and not strict else None
         self._check = check
         self._tasks: dict[object, asyncio.Task[None]] = {}  # By what each is for.
         self._timer: asyncio.TimerHandle | None = None
@@ -65,6 +70,8 @@ class Prober:
         """Begin a new life of the app, now."""
         self._forget_life()
         self._running = True
+        if self._would_notice_loss is not None:
+            self._spawn("idle look", self._look_while_idle(self._would_notice_loss))
         self._advance(announce=True)
 
     def stop(self) -> None:
@@ -131,6 +138,14 @@ class Prober:
                 if await _is_closed(self._app):
                     self.lose("its port has closed")
                     return
+
+    async def _look_while_idle(self, would_notice_loss: Callable[[], bool]) -> None:
+        assert self._app is not None
+        while True:
+            await asyncio.sleep(_IDLE_LOOK_SECONDS)
+            if not would_notice_loss() and await _is_closed(self._app):
+                self.lose("its port has closed")
+                return
 
     async def _start_after_death(self, patience: float, was_open: bool) -> None:
         # The one that dies may be any container of the pod.

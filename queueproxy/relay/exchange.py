@@ -63,6 +63,7 @@ class Owner(Protocol):
 
 class Exchange:
     __slots__ = (
+        "_asked_for_body",
         "_body",
         "_handed_back",
         "_resends",
@@ -77,6 +78,7 @@ class Exchange:
         "error",
         "may_hand_back",
         "maybe_seen",
+        "offered_patience",
         "owner",
         "patience",
         "pool",
@@ -111,11 +113,13 @@ class Exchange:
         self.started = False  # The app has said something, if only a 1xx.
         self.tunnel = False
         self.maybe_seen = False  # By the app, on an earlier try.
-        self.may_hand_back = False  # We told the callee that it may return the request.
+        self.may_hand_back = False  # We told the callee that it may return the request,
+        self.offered_patience = 0.0  # and how long to keep it first.
         self.patience: float | None = None  # The caller wants it back after a wait this long.
         self._body: bytearray | None = bytearray()  # None once the request cannot be sent again.
         self._trailers: Headers | None = None
         self._handed_back = b""
+        self._asked_for_body = False
         self._resends = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -136,8 +140,7 @@ class Exchange:
             self._body += data
         elif self.may_hand_back:
             self._body += data
-            self.caller.pause()
-            self._call_later(_TAKEN_SECONDS, self._on_taken)  # A mesh may swallow the 102.
+            self._wait_until_taken()
         else:
             self._body = None
         self.callee.send_data(data)
@@ -172,7 +175,9 @@ class Exchange:
         if self.patience is not None and not self.stays_replayable:
             self.patience = None
             self._send_interim(102, ((_TAKEN, b"1"),))
-        if not self.request_ended:
+        if self.request_bytes > REPLAY_BYTES and self.may_hand_back:
+            self._wait_until_taken()
+        elif not self.request_ended:
             self.caller.resume()
             if b"expect" in self.request.headers.fields and not self.request_bytes:
                 self._call_later(_CONTINUE_SECONDS, self._ask_for_body)
@@ -183,18 +188,26 @@ class Exchange:
         callee.flush()
 
     def response_interim(self, response: Response) -> None:
+        self._on_taken()
         if _TAKEN in response.headers.fields:
-            self._on_taken()
             return
         self.started = True
-        self._body = None
         self.active_at = monotonic()
-        if response.status == 100 and self._timer is not None:
-            self._timer.cancel()
+        if response.status == 100:
+            if self._timer is not None:
+                self._timer.cancel()
+            if self._asked_for_body:  # On the app's behalf, and once is enough.
+                self._asked_for_body = False
+                return
         self.caller.send_interim(response)
 
+    def _wait_until_taken(self) -> None:
+        self.caller.pause()
+        # A mesh may swallow the 102.
+        self._call_later(self.offered_patience + _TAKEN_SECONDS, self._on_taken)
+
     def _on_taken(self) -> None:
-        if self.callee is not None:
+        if self._body is not None:
             self._body = None
             self.caller.resume()
 
@@ -208,6 +221,8 @@ class Exchange:
                 return
         if response.tunnel:
             self.tunnel, self.request_ended = True, False
+        if self.request_bytes > REPLAY_BYTES:
+            self._on_taken()
         self._begin_response(response)
 
     def response_data(self, data: bytes) -> None:
@@ -225,14 +240,16 @@ class Exchange:
         self.response_ended = True
         self.caller.send_end(trailers)
         self.caller.flush()
-        if self.request_ended or self.status >= 300 or self.tunnel:
+        if self.request_ended or self.status >= 300:
             self._finish()
-        else:  # An app may accept an upload first and read it afterwards.
+        else:  # An app may answer, or close its half of a tunnel, and still be reading.
             self._call_later(_LATE_UPLOAD_SECONDS, self._end_stalled_upload)
 
     def callee_failed(self, error: ProxyError) -> None:
         self._release_callee()
         self._handed_back = b""
+        if self._timer is not None:
+            self._timer.cancel()
         if self.response_ended or self.caller is NOBODY:
             self._finish()
         elif self._body is None or self.owner is None or self.pool is None:
@@ -335,7 +352,8 @@ class Exchange:
 
     def _ask_for_body(self) -> None:
         """Many apps ignore Expect, and wait for the body that the caller is holding back."""
-        if self.callee is not None and not self.status and not self.request_bytes:
+        if not (self._asked_for_body or self.status or self.request_bytes):
+            self._asked_for_body = True
             self._send_interim(100)
 
     def _end_stalled_upload(self) -> None:
@@ -362,6 +380,10 @@ class Exchange:
     def resume_callee(self) -> None:
         if self.callee is not None:
             self.callee.resume()
+
+    def resume_caller(self) -> None:
+        if self._body is None or self.request_bytes <= REPLAY_BYTES:  # Or it waits to be taken.
+            self.caller.resume()
 
     def _release_callee(self) -> None:
         callee, self.callee = self.callee, None

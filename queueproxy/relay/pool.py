@@ -176,6 +176,8 @@ class Pool:
         except OSError as error:
             kind = "" if isinstance(error, ConnectionRefusedError) else "destination_unavailable"
             raise ConnectFailed(f"{failure}: {describe(error)}", kind=kind) from None
+        except UnicodeError:
+            raise ConnectFailed(f"{failure}: not a host name", kind="dns_error") from None
 
     async def _open_socket(self) -> socket.socket | None:
         """None if nobody is left to use it."""

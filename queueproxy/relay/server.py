@@ -9,6 +9,7 @@ from collections.abc import Callable
 from ssl import SSLContext
 from typing import Protocol, cast
 
+from queueproxy.relay import sockets
 from queueproxy.relay.deadlines import Deadlines
 from queueproxy.relay.errors import ProxyError, Unavailable
 from queueproxy.relay.exchange import Exchange
@@ -62,6 +63,7 @@ class Server:
             sock = socket.create_server((host, port), family=family, dualstack_ipv6=dual_stack)
         except OSError as error:
             raise ListenError(host, port, error) from None
+        sockets.keep_alive(sock)
         listener = await asyncio.get_running_loop().create_server(
             lambda: Http1Connection(self, secure=tls is not None),
             sock=sock,

@@ -6,10 +6,20 @@ import os
 import select
 import socket
 import struct
+import sys
 import termios
 from contextlib import suppress
 
 _PEER_CLOSED = getattr(select, "POLLRDHUP", 0)  # Linux only.
+_KEEP_ALIVE_SECONDS = 15  # As in Knative's sidecar.
+
+
+def keep_alive(listener: socket.socket) -> None:
+    """Have the kernel find callers who vanish without a word. Accepted sockets inherit this."""
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            listener.setsockopt(socket.IPPROTO_TCP, option, _KEEP_ALIVE_SECONDS)
 
 
 def _fileno(transport: asyncio.BaseTransport) -> int:

@@ -46,6 +46,10 @@ class Upstream:
         self._http1 = Pool(self, Http1Client, _HTTP1_DIALS)
         self._http2: Pool | None = None
 
+    @property
+    def has_idle_connection(self) -> bool:
+        return any(pool and pool.free for pool in (self._http1, self._http2))
+
     def send(self, exchange: Exchange) -> None:
         if not self.http2 or exchange.request.wants_tunnel:
             self._http1.send(exchange)

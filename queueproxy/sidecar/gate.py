@@ -52,6 +52,7 @@ class Gate:
             strict=settings.strict_probes,
             on_change=self._follow_prober,
             is_wanted=lambda: admission.waiting > 0,
+            would_notice_loss=self._is_in_touch,
             check=self._check,
         )
 
@@ -66,6 +67,11 @@ class Gate:
     async def follow_pod(self) -> None:
         if self._pod is not None:
             await self._pod.follow()
+
+    def _is_in_touch(self) -> bool:
+        """By eager checks before the gate opens, and afterwards by a connection."""
+        replica = self._replica
+        return replica is None or replica.in_flight > 0 or replica.upstream.has_idle_connection
 
     async def _check(self, probe: Probe) -> checks.Result:
         if isinstance(probe.action, Exec):

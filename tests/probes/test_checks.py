@@ -135,3 +135,8 @@ def test_a_bad_probe_names_its_field(fields, complaint):
 def test_zeros_and_gaps_take_the_defaults(port):
     probe = parse_probe({"tcpSocket": {"port": port}, "timeoutSeconds": 0}, 8080)
     assert probe == Probe(TcpSocket("127.0.0.1", 8080), 0, 10, 1, 1, 3, on_demand=True)
+
+
+async def test_a_host_that_is_no_name_fails_the_check():
+    result = await check(Probe(HttpGet("a..b", 80), timeout=30))
+    assert result.failure == "cannot connect to a..b:80: not a host name"

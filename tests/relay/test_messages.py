@@ -1,6 +1,7 @@
 """What goes in comes out: HTTP/1 through the relay, with both ends played by hand."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -172,6 +173,10 @@ async def test_an_app_that_ignores_expect_still_gets_the_body(proxy, scripted):
     client.send(b"hi")
     assert await app.read(2) == b"hi"
 
+    app.send(b"HTTP/1.1 100 Continue\r\n\r\n")  # Too late: the caller needs only one.
+    app.answer()
+    assert (await client.read_head()).status == 200
+
 
 async def test_a_refused_expectation_closes_the_connection(proxy, scripted):
     head = b"PUT / HTTP/1.1\r\nHost: a\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n"
@@ -295,6 +300,34 @@ async def test_a_tunnel_keeps_early_bytes_and_passes_a_half_close(proxy, scripte
     app.send(b"farewell")
     app.close()
     assert await client.read_to_end() == b"farewell"
+
+
+async def test_a_tunnel_goes_on_after_the_app_has_closed_its_half(proxy, scripted):
+    client, app, _ = await send(proxy, scripted, UPGRADE)
+    app.send(SWITCHED + b"all from me")
+    app.half_close()
+    await client.read_head()
+    assert await client.read_to_end() == b"all from me"
+
+    client.send(b"x" * 3_000_000)
+    client.half_close()
+
+    assert len(await app.read_to_end()) == 3_000_000
+    await until(lambda: not proxy.admission.in_flight)
+
+
+async def test_a_half_closed_tunnel_waits_for_a_silent_app(proxy, scripted):
+    client, app, _ = await send(proxy, scripted, UPGRADE)
+    app.send(SWITCHED)
+    await client.read_head()
+    client.half_close()
+    await app.read_to_end()
+    (connection,) = proxy.server.connections
+
+    connection.expire(time.monotonic() + 10)
+
+    app.send(b"at last")
+    assert await client.read(7) == b"at last"
 
 
 async def test_bytes_after_a_declined_upgrade_are_requests_and_no_tunnel(proxy, scripted):

@@ -152,6 +152,26 @@ async def test_a_caller_who_leaves_the_queue_never_reaches_the_app(make_proxy, a
     assert sorted(exchange.status for exchange in proxy.finished_exchanges) == [200, 200, 499]
 
 
+async def test_an_abandoned_upload_gives_up_its_place_before_its_turn(make_proxy):
+    proxy = await make_proxy()
+    with socket.create_connection(("127.0.0.1", proxy.port)) as leaver:
+        leaver.setblocking(False)
+        leaver.send(b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 99000000\r\n\r\n")
+        leaver.send(b"x" * 9_000_000)
+        await until(lambda: proxy.admission.waiting)
+
+    await until(lambda: not proxy.admission.waiting)
+
+    assert [exchange.status for exchange in proxy.finished_exchanges] == [499]
+
+
+async def test_the_kernel_watches_for_callers_who_vanish(proxy):
+    await proxy.connect()
+    (connection,) = await until(lambda: proxy.server.connections)
+    sock = connection._transport.get_extra_info("socket")
+    assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+
+
 @pytest.mark.parametrize("answer", [b"", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nabc"])
 async def test_a_caller_who_leaves_a_silent_app_frees_its_slot(proxy, scripted, answer):
     client = await proxy.connect()

@@ -144,10 +144,16 @@ class Http1Client(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._write_paused = False
         if self._exchange is not None:
-            self._exchange.caller.resume()
+            self._exchange.resume_caller()
 
-    def eof_received(self) -> None:
-        self._ended(None)
+    def eof_received(self) -> bool:
+        exchange = self._exchange
+        if exchange is None or not self._tunnel or self._pool.secure or exchange.client.secure:
+            self._ended(None)
+            return False
+        if not self._answered:  # The caller's half of the tunnel goes on.
+            self._end_response(exchange, None)
+        return True
 
     def connection_lost(self, exc: Exception | None) -> None:
         if exc is not None and self._exchange is not None and not self._pool.secure:

@@ -6,6 +6,7 @@ still listening sees no difference, and the system of one who has left answers w
 """
 
 import asyncio
+from bisect import bisect
 from time import monotonic
 from typing import TYPE_CHECKING, cast
 
@@ -36,6 +37,8 @@ _SMALL_READ = READ_BUFFER[:HELD_BODY_BYTES]
 _KNOCKS = b"HTTP/1."
 _LOOK_SECONDS = 0.25  # Between looks at a caller whom we are not reading.
 _SILENCE_SECONDS = 1  # After this, a FIN in the middle of a response is taken for leaving.
+_TUNNEL_SILENCE_SECONDS = 30  # There the app hears of the FIN, and may have more to say.
+_KNOCK_AFTER_SECONDS = (1, 3, 10, 30, 100)  # On an upload that waits. The rest are for its turn.
 
 
 class Http1Connection(asyncio.BufferedProtocol):
@@ -252,9 +255,11 @@ class Http1Connection(asyncio.BufferedProtocol):
 
     def _seems_gone(self, exchange: Exchange, now: float) -> bool:
         if not (self._eof or sockets.peer_has_closed(self._transport)):
-            return False
+            knocks_due = bisect(_KNOCK_AFTER_SECONDS, now - exchange.arrived)
+            return exchange.queued and self._knocks < knocks_due and self._knock()
         if self._knocks or exchange.status:
-            silent = now - exchange.active_at > _SILENCE_SECONDS and not self._write_paused
+            patience = _TUNNEL_SILENCE_SECONDS if exchange.tunnel else _SILENCE_SECONDS
+            silent = now - exchange.active_at > patience and not self._write_paused
             too_late_to_knock = self._eof and bool(exchange.status) and not self._answered_knock
             return (too_late_to_knock and silent) or sockets.was_reset(self._transport)
         return self._knock()
@@ -304,6 +309,10 @@ class Http1Connection(asyncio.BufferedProtocol):
     def send_end(self, trailers: Headers | None) -> None:
         if self._chunked:
             self._outbox.add_last_chunk(trailers)
+        elif self._body is UNTIL_CLOSE and not self._secure:  # A tunnel, still open the other way.
+            self._outbox.flush()
+            if not self._transport.is_closing():
+                self._transport.write_eof()
         self._chunked = self._ends_by_close = False
         self._answered = True
 

@@ -69,7 +69,7 @@ class CalleeStream(Stream):
         exchange.caller.flush()
 
     def throttle_other_side(self, exchange: Exchange, paused: bool) -> None:
-        exchange.caller.pause() if paused else exchange.caller.resume()
+        exchange.caller.pause() if paused else exchange.resume_caller()
 
     def release(self) -> None:
         self.exchange = None
