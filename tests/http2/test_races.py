@@ -2,12 +2,16 @@
 
 import asyncio
 import gc
+import socket
 import weakref
 
 import pytest
 from h2.settings import SettingCodes
 
+from queueproxy.relay import sockets
 from queueproxy.relay.timeouts import Timeouts
+from queueproxy.tls import ServerTls, TlsPolicy
+from tests.sidecar.certificates import NAME, KeyPair
 from tests.support.streams import HTTP1, HTTP2, PREFACE, echo
 from tests.support.waiting import HANG_SECONDS, until
 
@@ -423,8 +427,9 @@ async def test_a_caller_who_says_goaway_still_gets_its_answers(chain):
     await chain.connection.until_closed()
 
 
-async def test_a_timeout_ends_one_stream_on_both_sides_and_keeps_the_connections(make_chain):
-    chain = await make_chain(timeouts=Timeouts(total=0.3))
+async def test_a_timeout_ends_one_stream_on_both_sides_and_keeps_the_connections(chain):
+    await chain.warm_up()  # So that the request leaves at once, however slow this machine.
+    chain.proxy.admission.timeouts = Timeouts(total=0.1)
     stream = await chain.caller.send()
     served = await chain.app.accept()
     assert (await stream.read_message()).status == 504
@@ -456,3 +461,22 @@ async def test_a_removed_replicas_connection_closes_after_its_last_stream(make_c
     await served.answer()
     assert (await stream.read_message()).body == b"ok"
     await served.connection.until_closed()
+
+
+async def test_closing_does_not_wait_for_an_idle_callers_tls_goodbye(make_proxy):
+    proxy, pair = await make_proxy(), KeyPair()
+    tls, context = ServerTls(TlsPolicy({}, "")), pair.client()
+    tls.load(pair.certificate, pair.key)
+    context.set_alpn_protocols(["h2"])
+    address = "127.0.0.1", await proxy.server.listen("127.0.0.1", 0, tls)
+    # A blocking socket, which unlike an event loop's answers nothing by itself.
+    with context.wrap_socket(socket.socket(), server_hostname=NAME) as caller:
+        caller.settimeout(HANG_SECONDS)
+        await asyncio.to_thread(caller.connect, address)
+        caller.sendall(PREFACE + SETTINGS)
+        while SETTINGS_ACK not in (heard := await asyncio.to_thread(caller.recv, 1000)):
+            assert heard
+        [ours] = proxy.server.connections
+        await until(lambda: not sockets.unacknowledged_bytes(ours.transport))
+        await asyncio.wait_for(proxy.server.close(), 20)  # The loop itself gives up after 30 s.
+        assert caller.recv(1000) == GOAWAY

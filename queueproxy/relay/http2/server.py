@@ -209,6 +209,7 @@ class Http2Connection(Session):
         self.send_goaway()
         if is_idle and self.write():
             self.transport.close()
+            self._call_soon(self.transport.abort)  # TLS would wait for the caller's own goodbye.
 
     def _watch(self) -> None:
         head_is_due = self._heads.unfinished_since + self._server.limits.head_seconds
