@@ -4,7 +4,7 @@ The sidecar has one of these, with its app as the only replica; the activator ha
 
 Invariants:
 - An admitted request either waits in the line or holds one slot, until it finishes.
-- Nobody waits while a replica has room, and nobody overtakes a request that waits.
+- The line moves for as long as a replica has room, and nobody overtakes a request that waits.
 - Observers see each request arrive once and finish once, refused ones too.
 """
 
@@ -28,6 +28,9 @@ from queueproxy.waiting import DEFAULT_MAX_WAITING, ByteBudget, WaitingLine
 _QUICK_TRIES = 8
 _FIRST_PATIENCE = 0.25
 _MOST_PATIENCE = 512
+
+# In one turn of the loop, so that the head of a long line is on its way before the tail has left.
+_RELEASED_AT_ONCE = 64
 
 
 class Observer(Protocol):
@@ -162,11 +165,14 @@ class Admission:
             return
         self._dispatching = True
         try:
-            while self._line.length and self._balancer.has_room():
+            for _ in range(_RELEASED_AT_ONCE):
+                if not (self._line.length and self._balancer.has_room()):
+                    return
                 exchange = self._line.first()
                 if not exchange.caller.has_left():
                     self._line.leave(exchange, monotonic())
                     self._send(exchange)
+            asyncio.get_running_loop().call_soon(self._dispatch)
         finally:
             self._dispatching = False
 
