@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from activator.local.manifest import ManifestError, load
+from activator.local.manifest import Loaded, ManifestError, load
 from activator.local.manifest.traps import startup_budget
 from activator.local.routes import Routes
 from activator.local.spec import REPLICA_PORT, ContainerSpec, RevisionSpec, ServiceSpec
-from activator.local.text import printable
+from activator.local.text import show
 from queueproxy.probes.spec import Probe, TcpSocket
 
 
@@ -29,18 +29,21 @@ def run(args: argparse.Namespace) -> int:
     except ManifestError as error:
         print(error, f"{_count(len(error.faults), 'fault')} found.", sep="\n", file=sys.stderr)
         return 1
+    show(_describe(loaded))
+    return 0
+
+
+def _describe(loaded: Loaded) -> Iterator[str]:
     routes = Routes([(service, service) for service in loaded.services])
     for service in loaded.services:
-        lines = _explain(service, routes.hosts(service, service))
-        print(*map(printable, lines), sep="\n", end="\n\n")
-    for note in loaded.notes:
-        print(f"note: {note}")
+        yield from _explain(service, routes.hosts(service, service))
+        yield ""
+    yield from (f"note: {note}" for note in loaded.notes)
     containers = [c for service in loaded.services for c in service.revision.containers]
     verdict = f"Valid: {_count(len(loaded.services), 'service')}"
     if idle := sum(not container.command for container in containers):
         verdict += f", but serving needs a command for {_count(idle, 'container')}"
-    print(f"{verdict}.")
-    return 0
+    yield f"{verdict}."
 
 
 def _explain(service: ServiceSpec, hosts: list[str]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from activator.local.backoff import BackOff
-from activator.local.checks import check
+from activator.local.exec_probes import check
 from activator.local.launch import Launch
 from activator.local.output import Mask, Output
 from activator.local.process import Process

@@ -90,6 +90,11 @@ class Revision:
         while self._may_add_replica():
             self._add_replica()
 
+    def route_all(self) -> None:
+        """Replicas that were being drained, so as to be stopped, take requests again."""
+        for replica in self.live:
+            replica.route(wanted=self.is_current)
+
     def freeze(self) -> None:
         """Start nothing from now on. What is running or starting goes on."""
         self._is_frozen = True
@@ -97,8 +102,7 @@ class Revision:
             replica.may_restart = False
             if replica.paused_until:
                 replica.stop("it will not be restarted")
-            else:
-                replica.route(wanted=self.is_current)
+        self.route_all()
 
     def stop(self, why: str) -> None:
         self._is_frozen, self.is_current, self.wanted = True, False, 0

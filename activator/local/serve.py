@@ -11,6 +11,7 @@ from pathlib import Path
 
 from activator import admin
 from activator.local import admin_pages, overview
+from activator.local.command import load_command
 from activator.local.manifest import Loaded, ManifestError, load
 from activator.local.routes import INTERNAL_HEADERS, Routes
 from activator.local.service import Service
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 def _load(settings: ServeSettings) -> Loaded:
     if settings.files:
         return load(settings.files, settings.command)
-    return Loaded([settings.service(settings.command)], [])
+    return load_command(settings, settings.command)
 
 
 class LocalActivator:
@@ -79,7 +80,7 @@ class LocalActivator:
         if not INTERNAL_HEADERS.isdisjoint(request_headers.fields):
             headers.drop(request_headers, INTERNAL_HEADERS)
         headers.prepare_for_app(exchange)
-        service.admission.admit(exchange)
+        service.admit(exchange)
 
     async def serve(self, loaded: Loaded, stop: asyncio.Event) -> None:
         settings, hangup = self._settings, asyncio.Event()
@@ -163,7 +164,8 @@ class LocalActivator:
         # First, as whoever asked us to stop may not wait for long.
         saving = asyncio.create_task(self._save([self._record(each) for each in services]))
         try:
-            await asyncio.wait_for(self._server.close(), self._settings.shutdown_grace_period)
+            async with asyncio.timeout(self._settings.shutdown_grace_period):
+                await self._server.close()
         except TimeoutError:
             log.warning("--shutdown-grace-period has run out: ending the requests that are left")
         for service in (*services, *self._leaving):

@@ -23,12 +23,14 @@ from activator.local.traffic import Traffic
 from queueproxy.admission import Admission
 from queueproxy.load import Load
 from queueproxy.relay.errors import Unavailable
+from queueproxy.relay.exchange import Exchange
 from queueproxy.relay.timeouts import MANIFEST_NAMES, Timeouts
 from queueproxy.telemetry.metrics import RequestMetrics
 from queueproxy.waiting import ByteBudget
 
 log = logging.getLogger(__name__)
 
+_TICK_SECONDS = 1  # The autoscaler counts its time in these.
 _TIMELINES = 5
 _LONGEST_HELD_BACK_OFF = 5  # Seconds. Rather than wait longer, a caller is told what is wrong.
 
@@ -74,20 +76,25 @@ class Service:
         replicas = [replica.condition for replica in self.current.live]
         return conditions.of_service(replicas, self.current.failure)
 
+    def admit(self, exchange: Exchange) -> None:
+        self.admission.admit(exchange)
+        if exchange.queued:
+            self.current.route_all()
+
     def scale(self) -> None:
         self.current.scale()
         if self.candidate is not None:
             self.candidate.scale()
         if self._timer is None and not self._is_at_rest():
             self._traffic.take(monotonic())  # Or the time at rest would dilute the first second.
-            self._timer = asyncio.get_running_loop().call_later(1, self._tick)
+            self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
 
     def _is_at_rest(self) -> bool:
         return not any(revision.replicas or revision.wanted for revision in self.revisions)
 
     def _tick(self) -> None:
         now = monotonic()
-        self._timer = asyncio.get_running_loop().call_later(1, self._tick)
+        self._timer = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tick)
         load, peak = self._traffic.take(now)
         if self.current.live or self.admission.waiting:
             self.current.autoscaler.record(load, peak)

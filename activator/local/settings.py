@@ -1,4 +1,4 @@
-"""The settings of `activator serve`, and the service that its flags describe if no file does."""
+"""The settings of `activator serve`."""
 
 import json
 import os
@@ -6,18 +6,12 @@ import re
 import shlex
 from argparse import Namespace
 from collections.abc import Mapping
-from dataclasses import replace
-from math import ceil
 from pathlib import Path
 
 from activator.local.manifest import schema
 from activator.local.spec import (
     DEFAULT_MAX_SCALE,
     REPLICA_PORT,
-    ContainerSpec,
-    RevisionSpec,
-    ScalingSpec,
-    ServiceSpec,
 )
 from activator.settings import StandaloneSettings
 from queueproxy.probes.spec import Probe, parse_probe
@@ -110,39 +104,6 @@ class CommandSettings(StandaloneSettings):
     )
     h2c = Setting("", "--h2c", BOOLEAN, False, "speak HTTP/2 to the app, as gRPC needs")
     timeout = Setting("", "--timeout", SECONDS, 300.0, "for a whole request; 0 is off")
-
-    def service(self, command: list[str]) -> ServiceSpec:
-        """Raises SettingError."""
-        startup, deadline = self.startup_probe, self.startup_budget
-        if startup is not None:
-            if startup == Probe(startup.action, on_demand=True):  # It has no timing of its own.
-                startup = replace(startup, period=1, failure_threshold=ceil(deadline))
-            elif self.is_given("startup_budget"):
-                raise self.error("startup_budget", "--startup-probe sets a budget too; keep one")
-            deadline = startup.budget + RevisionSpec(containers=()).progress_deadline
-        max_scale = self.max_scale if self.is_given("max_scale") else None
-        if max_scale is not None and max_scale < self.min_scale:
-            raise self.error("max_scale", "must be at least --min-scale")
-        container = ContainerSpec(
-            "user-container",
-            tuple(command),
-            os.getcwd(),
-            serving=True,
-            startup=startup,
-            readiness=self.readiness_probe,
-            liveness=self.liveness_probe,
-        )
-        revision = RevisionSpec(
-            (container,),
-            scaling=ScalingSpec(
-                window=self.idle_window, min_scale=self.min_scale, max_scale=max_scale
-            ),
-            http2=self.h2c,
-            concurrency=self.concurrency,
-            timeout=self.timeout,
-            progress_deadline=deadline,
-        )
-        return ServiceSpec(self.name, revision)
 
 
 class ServeSettings(CommandSettings):

@@ -11,6 +11,7 @@ from queueproxy.probes.spec import Probe
 REPLICA_PORT = 0
 # Knative's default is no limit, which one machine cannot afford.
 DEFAULT_MAX_SCALE = 4
+DEFAULT_PROGRESS_DEADLINE = 600
 
 # Set by us: PORT for the serving container, the others for every container.
 INJECTED_VARIABLES = ("PORT", "K_SERVICE", "K_CONFIGURATION", "K_REVISION")
@@ -73,7 +74,7 @@ class RevisionSpec:
     timeout: float = 300
     response_start_timeout: float = 0
     idle_timeout: float = 0
-    progress_deadline: float = 600
+    progress_deadline: float = DEFAULT_PROGRESS_DEADLINE
     # The template's labels and annotations. Changing one is the usual way to ask for a rollout.
     metadata: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     secrets: frozenset[str] = field(default=frozenset(), repr=False)  # Values never to show.

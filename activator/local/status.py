@@ -9,7 +9,7 @@ from contextlib import closing
 from datetime import datetime
 from typing import Any
 
-from activator.local.text import printable
+from activator.local.text import show
 from activator.local.timeline import STEPS
 from activator.settings import StandaloneSettings
 from queueproxy.probes.spec import LOOPBACK
@@ -38,13 +38,13 @@ def run(args: argparse.Namespace) -> int:
         raise SettingError("--admin-port", args.admin_port, str(error)) from None
     try:
         status = _fetch(port)
-        lines = list(map(printable, _describe(status)))
+        lines = list(_describe(status))
     except OSError as error:
         problem = f"{describe(error)}; is `activator serve` running, with this --admin-port?"
     except (http.client.HTTPException, ValueError, LookupError, TypeError):
         problem = "what answers there is not the admin port of `activator serve`"
     else:
-        print(json.dumps(status, indent=2) if args.json else "\n".join(lines))
+        show(json.dumps(status, indent=2).splitlines() if args.json else lines)
         return 0
     print(f"activator: no status from {LOOPBACK}:{port}: {problem}", file=sys.stderr)
     return 1

@@ -5,7 +5,7 @@ The files are named ROLE.STATE, where ROLE is its first argument:
   closed   it does not listen yet                unready  /ready says 503
   dead     /live says 500 until it restarts      stubborn it ignores SIGTERM
   slow     it lingers after SIGTERM, with its port closed
-/hold/NAME answers once the file NAME exists, and /exit ends the process.
+/hold/NAME answers once the file NAME exists, /tunnel echoes lines, and /exit ends the process.
 """
 
 import json
@@ -42,6 +42,11 @@ class Handler(BaseHTTPRequestHandler):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.path == "/exit":
             os._exit(7)
+        if self.path == "/tunnel":
+            self.wfile.write(b"HTTP/1.1 101 \r\nConnection: upgrade\r\nUpgrade: echo\r\n\r\n")
+            self.wfile.writelines(self.rfile)
+            self.close_connection = True
+            return
         if self.path.startswith("/hold/"):
             wait_while(lambda: not Path(self.path.removeprefix("/hold/")).exists())
         state, status = {

@@ -35,11 +35,58 @@ def is_alive(pid):
         return False
 
 
-class Machine:
+class Apps:
+    """Calls apps through `port`, and steers them by the files in `path`."""
+
+    def __init__(self, path):
+        self.path = path
+        self.port = None
+
+    async def call(self, target="/", method="GET", headers=(), body=b""):
+        return await call(self.port, target, method, headers, body)
+
+    async def ask(self, target="/", **options):
+        """What the app says of itself and the request."""
+        answer = await self.call(target, **options)
+        assert answer.status == 200, answer.body
+        return json.loads(answer.body)
+
+    def begin(self, target="/", **options):
+        return asyncio.ensure_future(self.ask(target, **options))
+
+    async def hold(self, name):
+        """A request that the app has, and answers on `set(name)`."""
+        request = self.begin(f"/hold/{name}")
+        await self.seen(f"/hold/{name}")
+        return request
+
+    def set(self, *names):
+        for name in names:
+            (self.path / name).touch()
+
+    def clear(self, name):
+        (self.path / name).unlink()
+
+    def journal(self):
+        file = self.path / "journal"
+        lines = file.read_text().split("\n")[:-1] if file.exists() else []
+        return [(role, int(pid), event) for role, pid, event in map(str.split, lines)]
+
+    def events(self, role=None):
+        return [event for who, _, event in self.journal() if role in (None, who)]
+
+    def pids(self, role=None, event="spawned"):
+        return [pid for who, pid, what in self.journal() if what == event and role in (None, who)]
+
+    async def seen(self, event, times=1, role=None):
+        await until(lambda: self.events(role).count(event) >= times)
+
+
+class Machine(Apps):
     """`activator` is the one that was started last."""
 
     def __init__(self, programs, path):
-        self.path = path
+        super().__init__(path)
         self.programs = programs
         self.activator = None
 
@@ -53,6 +100,7 @@ class Machine:
         self.activator = await self.programs.activator(
             "serve", "--state-dir", self.path / "state", *arguments, cwd=self.path
         )
+        self.port = self.activator.port
         return self.activator
 
     async def refused(self, *arguments):
@@ -76,26 +124,6 @@ class Machine:
     async def shut_down(self):
         self.activator.process.terminate()
         assert await self.activator.exit_code() == 0
-
-    # Requests.
-
-    async def call(self, target="/", method="GET", headers=(), body=b""):
-        return await call(self.activator.port, target, method, headers, body)
-
-    async def ask(self, target="/", **options):
-        """What the app says of itself and the request."""
-        answer = await self.call(target, **options)
-        assert answer.status == 200, answer.body
-        return json.loads(answer.body)
-
-    def begin(self, target="/", **options):
-        return asyncio.ensure_future(self.ask(target, **options))
-
-    async def hold(self, name):
-        """A request that the app has, and answers on `set(name)`."""
-        request = self.begin(f"/hold/{name}")
-        await self.seen(f"/hold/{name}")
-        return request
 
     # The admin port.
 
@@ -121,26 +149,3 @@ class Machine:
         return await self.service_when(
             lambda s: sorted(r["state"] for r in s["replicas"]) == wanted
         )
-
-    # The apps.
-
-    def set(self, *names):
-        for name in names:
-            (self.path / name).touch()
-
-    def clear(self, name):
-        (self.path / name).unlink()
-
-    def journal(self):
-        file = self.path / "journal"
-        lines = file.read_text().split("\n")[:-1] if file.exists() else []
-        return [(role, int(pid), event) for role, pid, event in map(str.split, lines)]
-
-    def events(self, role=None):
-        return [event for who, _, event in self.journal() if role in (None, who)]
-
-    def pids(self, role=None, event="spawned"):
-        return [pid for who, pid, what in self.journal() if what == event and role in (None, who)]
-
-    async def seen(self, event, times=1, role=None):
-        await until(lambda: self.events(role).count(event) >= times)

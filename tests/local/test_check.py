@@ -69,6 +69,13 @@ def test_a_manifest_can_be_piped_in():
     assert check("/dev/stdin", stdin=PLAIN).stdout.endswith("Valid: 1 service.\n")
 
 
+def test_a_reader_that_leaves_causes_no_traceback(folder):
+    words = [sys.executable, "-m", "activator", "check", folder.write(PLAIN)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as program:
+        program.stdout.close()
+        assert program.stderr.read() == b""
+
+
 def test_nothing_that_may_be_secret_is_shown(folder):
     header = {"name": "Authorization", "value": "hush-header"}
     document = service(

@@ -72,6 +72,20 @@ async def test_requests_that_outlast_the_grace_period_get_503(machine):
     assert ((await request).status, (await request).body) == (503, b"shutting down\n")
 
 
+async def test_with_no_grace_period_the_port_still_closes_first(machine):
+    machine.set("app.slow")
+    flags = ("--shutdown-grace-period", 0, "--stop-grace-period", 60, "--min-scale", 1)
+    activator = await machine.serve_command(*flags)
+    await machine.replicas_are("ready")
+    activator.process.terminate()
+    await machine.seen("SIGTERM")
+    with pytest.raises(ConnectionError):
+        await machine.call()
+    machine.clear("app.slow")
+    assert await activator.exit_code() == 0
+    assert not any("has run out" in message for message in activator.messages)
+
+
 async def test_leave_running_brings_back_what_was_running_without_a_request(machine):
     services = app_service("north", "north"), app_service("south", "south")
     await machine.serve(*services, flags=("--shutdown-policy", "LeaveRunning"))

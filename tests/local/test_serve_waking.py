@@ -16,7 +16,6 @@ from tests.local.machine import (
 )
 from tests.local.manifests import source
 from tests.support.waiting import until
-from tests.support.wire import Wire
 
 EXAMPLES = Path(__file__).parents[2] / "config" / "examples"
 
@@ -93,44 +92,6 @@ async def test_held_uploads_are_each_served_once(machine):
     machine.clear("app.loading")
     await asyncio.gather(*uploads)
     assert sorted(e for e in machine.events() if e[1:].isdigit()) == sorted(paths)
-
-
-async def test_a_start_outlasts_the_window_and_a_caller_who_left(machine):
-    machine.set("app.loading")
-    await machine.serve_command("--startup-probe", json.dumps(STARTUP), "--idle-window", 1)
-    wire = await Wire.connect(machine.activator.port)
-    wire.request("/abandoned")
-    await machine.seen("spawned")
-    wire.close()
-    service = await machine.service_when(lambda service: service["wanted_replicas"] == 0)
-    assert [replica["state"] for replica in service["replicas"]] == ["starting"]
-    machine.clear("app.loading")
-    await machine.activator.logged("it is idle")
-    assert "/abandoned" not in machine.events()
-
-
-async def test_requests_around_a_scale_down_are_each_served_once(machine):
-    machine.set("app.slow")
-    await machine.serve_command("--idle-window", 1, "--stop-grace-period", 60)
-    old = (await machine.ask())["pid"]
-    await machine.seen("SIGTERM")
-    late = await asyncio.gather(*(machine.begin(f"/{n}", method="POST") for n in range(10)))
-    assert is_alive(old)
-    assert old not in {answer["pid"] for answer in late}
-    assert all(machine.events().count(f"/{n}") == 1 for n in range(10))
-
-
-async def test_at_max_scale_a_new_replica_waits_until_the_old_one_has_gone(machine):
-    machine.set("app.slow")
-    await machine.serve_command("--idle-window", 1, "--stop-grace-period", 60, "--max-scale", 1)
-    await machine.ask()
-    await machine.seen("SIGTERM")
-    late = machine.begin("/late")
-    service = await machine.service_when(lambda service: service["waiting"])
-    assert [replica["state"] for replica in service["replicas"]] == ["stopping"]
-    machine.clear("app.slow")
-    await late
-    assert machine.events()[:6] == ["spawned", "/", "SIGTERM", "exited", "spawned", "/late"]
 
 
 async def test_the_host_alone_picks_the_service_and_internal_headers_are_dropped(machine):

@@ -1,49 +1,222 @@
-"""A service inside the test's own loop, where its timers can be seen."""
+"""A service with real replicas inside the test's own loop. Its seconds pass when the test says."""
 
 import asyncio
+import gc
 import os
+import weakref
+from dataclasses import replace
 
 import pytest
 
 from activator.local import backoff
 from activator.local.service import Service
+from queueproxy.relay.errors import Unavailable
 from queueproxy.relay.server import Server
 from queueproxy.waiting import ByteBudget
-from tests.local.machine import command
-from tests.local.test_state_and_settings import settings
+from tests.local.flags import settings
+from tests.local.machine import PATIENT, STARTUP, Apps, app_service, is_alive
+from tests.local.manifests import Folder
 from tests.support.waiting import until
-from tests.support.wire import call
+from tests.support.wire import Wire
+
+WINDOW = 60
+
+
+class Bench(Apps):
+    async def serve(self, concurrency=0, **fields):
+        document = app_service(pod={"containerConcurrency": concurrency}, **fields)
+        [spec] = Folder(self.path).load(document).services
+        self.service = Service(spec, settings("--stop-grace-period", 60), ByteBudget())
+        self.service.scale()
+        self.server = Server("activator", self.service.admit)
+        self.port = await self.server.listen("127.0.0.1", 0)
+        return self.service
+
+    async def close(self):
+        for file in self.path.glob("*.slow"):
+            file.unlink()
+        self.service.admission.fail_all(Unavailable("the test is over"))
+        await self.server.close()
+        await self.service.stop("the test is over")
+
+    def let_pass(self, seconds):
+        for _ in range(seconds):
+            if self.service._timer is not None:
+                self.service._timer.cancel()
+                self.service._tick()
+
+    @property
+    def live(self):
+        return self.service.current.live
+
+    async def requests_are(self, *, waiting=0, in_flight=0):
+        admission = self.service.admission
+        await until(lambda: (admission.waiting, admission.in_flight) == (waiting, in_flight))
 
 
 @pytest.fixture
-async def served(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    flags = settings("--idle-window", "1")
-    service = Service(flags.service(command()), flags, ByteBudget())
-    service.scale()
-    server = Server("activator", service.admission.admit)
-    yield service, await server.listen("127.0.0.1", 0)
-    await server.close()
-    await service.stop("the test is over")
+async def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr("activator.local.service._TICK_SECONDS", 3600)
+    bench = Bench(tmp_path)
+    yield bench
+    await bench.close()
 
 
-async def test_at_zero_no_timer_task_or_descriptor_is_left(served):
-    service, port = served
-    assert service._timer is None
-    tasks, descriptors = asyncio.all_tasks(), set(os.listdir("/proc/self/fd"))
-    assert (await call(port)).status == 200
-    assert service._timer is not None
-    await until(lambda: service._timer is None)
-    assert not service.current.replicas
-    assert asyncio.all_tasks() == tasks
-    assert len(os.listdir("/proc/self/fd")) <= len(descriptors)
+async def test_one_request_starts_one_replica_and_more_start_more_up_to_the_limit(bench):
+    await bench.serve(concurrency=1, scaling={"max-scale": 2})
+    first = await bench.hold("first")
+    bench.let_pass(2 * WINDOW)
+    assert len(bench.live) == 1
+
+    others = [bench.begin("/hold/others") for _ in range(3)]
+    await bench.requests_are(waiting=3, in_flight=1)
+    bench.let_pass(WINDOW)
+    assert len(bench.live) == 2
+    bench.set("others")
+    [second_pid] = {answer["pid"] for answer in await asyncio.gather(*others)}
+
+    await bench.requests_are(in_flight=1)
+    bench.let_pass(3 * WINDOW)
+    await until(lambda: not is_alive(second_pid))  # The idle one goes, although it is the newer.
+    bench.set("first")
+    assert (await first)["pid"] != second_pid
 
 
-async def test_a_long_back_off_is_explained_and_not_waited_out(served, tmp_path, monkeypatch):
-    service, port = served
+async def two_busy_replicas_where_one_is_wanted(bench):
+    service = await bench.serve(concurrency=10, scaling={"initial-scale": 2})
+    await until(lambda: service.current.ready == 2)
+    held = [await bench.hold("a"), await bench.hold("b")]
+    bench.let_pass(WINDOW)
+    assert service.current.wanted == 1
+    return held
+
+
+async def test_with_no_idle_replica_one_is_drained_before_it_is_signalled(bench):
+    held = await two_busy_replicas_where_one_is_wanted(bench)
+    assert len({(await bench.ask())["pid"] for _ in range(4)}) == 1
+    assert len(bench.live) == 2
+    bench.set("a", "b")
+    assert len({answer["pid"] for answer in await asyncio.gather(*held)}) == 2
+    await bench.requests_are()
+    bench.let_pass(1)
+    assert len(bench.live) == 1
+
+
+async def test_no_request_waits_while_a_draining_replica_has_room(bench):
+    held = await two_busy_replicas_where_one_is_wanted(bench)
+    held += [bench.begin("/hold/burst") for _ in range(18)]
+    await bench.requests_are(in_flight=20)
+    bench.set("a", "b", "burst")
+    await asyncio.gather(*held)
+
+
+async def test_a_silent_tunnel_keeps_its_replica(bench):
+    await bench.serve()
+    wire = await Wire.connect(bench.port)
+    wire.request("/tunnel", headers={"Connection": "upgrade", "Upgrade": "echo"})
+    assert (await wire.read_head()).status == 101
+    bench.let_pass(3 * WINDOW)
+    assert len(bench.live) == 1
+    wire.send(b"still there\n")
+    assert await wire.read(12) == b"still there\n"
+    wire.close()
+    await bench.requests_are()
+    bench.let_pass(WINDOW + 1)
+    assert not bench.live
+
+
+async def test_a_start_outlasts_the_window_and_a_caller_who_left(bench):
+    bench.set("app.loading")
+    service = await bench.serve(startupProbe=STARTUP)
+    wire = await Wire.connect(bench.port)
+    wire.request("/abandoned")
+    await bench.requests_are(waiting=1)
+    wire.close()
+    await bench.requests_are()
+    bench.let_pass(3 * WINDOW)
+    assert (service.current.wanted, len(bench.live)) == (0, 1)
+
+    bench.clear("app.loading")
+    await until(lambda: service.current.ready)
+    bench.let_pass(WINDOW - 1)
+    assert len(bench.live) == 1
+    bench.let_pass(1)
+    assert not bench.live
+    assert "/abandoned" not in bench.events()
+
+
+async def one_replica_that_is_slow_to_stop(bench):
+    bench.set("app.slow")
+    pid = (await bench.ask())["pid"]
+    await bench.requests_are()
+    bench.let_pass(WINDOW + 1)
+    await bench.seen("SIGTERM")
+    return pid
+
+
+async def test_requests_around_a_scale_down_are_each_served_once(bench):
+    await bench.serve()
+    old = await one_replica_that_is_slow_to_stop(bench)
+    late = await asyncio.gather(*(bench.begin(f"/{n}", method="POST") for n in range(10)))
+    assert is_alive(old)
+    assert old not in {answer["pid"] for answer in late}
+    assert all(bench.events().count(f"/{n}") == 1 for n in range(10))
+
+
+async def test_at_max_scale_a_new_replica_waits_until_the_old_one_has_gone(bench):
+    await bench.serve(scaling={"max-scale": 1})
+    await one_replica_that_is_slow_to_stop(bench)
+    late = bench.begin("/late")
+    await bench.requests_are(waiting=1)
+    bench.let_pass(WINDOW)
+    assert not bench.live
+    bench.clear("app.slow")
+    await late
+    assert bench.events() == ["spawned", "/", "SIGTERM", "exited", "spawned", "/late"]
+
+
+async def test_a_long_back_off_is_explained_and_not_waited_out(bench, monkeypatch):
     monkeypatch.setattr(backoff, "_FIRST_SECONDS", 60)
-    (tmp_path / "app.crash").touch()
-    *_, third = [await call(port) for _ in range(3)]
+    bench.set("app.crash")
+    service = await bench.serve()
+    *_, third = [await bench.call() for _ in range(3)]
     assert third.status == 503
     assert b"exited with code 3; next try in " in third.body
     assert service.failed_starts == 2
+
+
+# Running for months.
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+async def test_at_zero_no_timer_task_or_descriptor_is_left(bench):
+    service = await bench.serve(readinessProbe={"exec": {"command": ["true"]}, **PATIENT})
+    assert service._timer is None
+    tasks, open_before = asyncio.all_tasks(), descriptors()
+    await bench.ask()
+    await bench.requests_are()
+    bench.let_pass(WINDOW + 1)
+    await until(lambda: not service.current.replicas)
+    bench.let_pass(1)
+    assert service._timer is None
+    await until(lambda: asyncio.all_tasks() == tasks and descriptors() <= open_before)
+
+
+async def test_nothing_keeps_a_replaced_revision_or_its_replicas_in_memory(bench):
+    service = await bench.serve()
+    await bench.ask()
+    [replica], revision = bench.live, service.current
+    parts = (revision, replica, *replica.containers.values())
+    references = list(map(weakref.ref, parts))
+    service.update(replace(revision.spec, timeout=299))
+    del replica, revision, parts
+    await until(lambda: len(service.revisions) == 1)
+
+    def are_gone():
+        gc.collect()
+        return not any(reference() for reference in references)
+
+    await until(are_gone)

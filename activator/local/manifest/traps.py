@@ -27,11 +27,27 @@ def note_traps(revision: RevisionSpec, port: int, template: Place, report: Repor
     _note_short_timeouts(revision, template, report)
     for index, container in enumerate(revision.containers):
         place = template.at("spec", "containers", index)
-        _note_early_liveness(container, place, report)
+        if remark := early_liveness(container):
+            report.note(place.at("livenessProbe"), f"{remark}; add a startupProbe")
+        if names_port_as_a_shell_does(container):
+            report.note(place.at("command"), "only a shell expands $PORT; write $(PORT)")
         _note_absent_program(container, place, report)
         _note_declared_port(container, port, place, report)
         if revision.scaling.limit > 1:
             _note_shared_ports(container, place, report)
+
+
+def early_liveness(container: ContainerSpec) -> str:
+    """What a liveness probe with no startup probe does to a slow start; else empty."""
+    if not (liveness := container.liveness) or container.startup:
+        return ""
+    # The first check is at the initial delay, so the last is one period short of the budget.
+    limit = f"about {liveness.budget - liveness.period:.0f} s"
+    return f"kills {container.name} over and over if it needs more than {limit} to start"
+
+
+def names_port_as_a_shell_does(container: ContainerSpec) -> bool:
+    return any(re.fullmatch(r"[-\w.:=]*\$(PORT|\{PORT\})", word) for word in container.command)
 
 
 def _note_short_timeouts(revision: RevisionSpec, template: Place, report: Report) -> None:
@@ -57,14 +73,6 @@ def _note_short_timeouts(revision: RevisionSpec, template: Place, report: Report
         if seconds > revision.timeout:
             remark = f"never applies, as timeoutSeconds ends a request at {revision.timeout:.0f} s"
             report.note(pod.at(field), f"{remark}; raise that too")
-
-
-def _note_early_liveness(container: ContainerSpec, place: Place, report: Report) -> None:
-    if (liveness := container.liveness) and not container.startup:
-        # The first check is at the initial delay, so the last is one period short of the budget.
-        seconds = liveness.budget - liveness.period
-        remark = f"kills {container.name} over and over if it needs more than about {seconds:.0f} s"
-        report.note(place.at("livenessProbe"), f"{remark} to start; add a startupProbe")
 
 
 def _note_absent_program(container: ContainerSpec, place: Place, report: Report) -> None:
@@ -101,8 +109,6 @@ def _note_declared_port(container: ContainerSpec, port: int, place: Place, repor
             fix = "write $(PORT)" if container.serving else "only the serving container is told it"
             remark = f"spells out port {port}, but each replica gets a port of its own; {fix}"
             report.note(place.at(field), remark)
-    if any(re.fullmatch(r"[-\w.:=]*\$(PORT|\{PORT\})", word) for word in container.command):
-        report.note(place.at("command"), "only a shell expands $PORT; write $(PORT)")
 
 
 def _note_shared_ports(container: ContainerSpec, place: Place, report: Report) -> None:

@@ -1,62 +1,14 @@
-import argparse
+"""The state folder and its record."""
+
 import os
 
 import pytest
 
-from activator.local import serve
-from activator.local.settings import ServeSettings
 from activator.local.state import ServiceRecord, StateFolder, open_state
 from queueproxy.settings import SettingError
+from tests.local.flags import settings
 
 RECORD = ServiceRecord(namespace="default", name="a", revision="a-1", replicas=2, phase="Running")
-
-
-def settings(*words):
-    parser = argparse.ArgumentParser()
-    serve.add_arguments(parser)
-    return ServeSettings({}, parser.parse_args(words, argparse.Namespace(command=["true"])))
-
-
-def revision(*words):
-    return settings(*words).service(["true"]).revision
-
-
-@pytest.mark.parametrize(
-    ("text", "action"),
-    [
-        ("/up?x=1", "httpGet /up on port 0"),
-        ("tcp", "tcpSocket on port 0"),
-        ("grpc:cache", "grpc on port 0"),
-        ("exec:'my check' -q", "exec my check"),
-        ('{"tcpSocket": {"port": 5432}}', "tcpSocket on port 5432"),
-    ],
-)
-def test_a_probe_flag_takes_every_kind_and_the_startup_budget(text, action):
-    [container] = revision("--startup-probe", text, "--startup-budget", "900").containers
-    assert (str(container.startup.action), container.startup.budget) == (action, 900)
-
-
-def test_nothing_undercuts_the_startup_budget():
-    assert revision("--startup-budget", "900").progress_deadline == 900
-    assert revision("--startup-budget", "900", "--startup-probe", "tcp").progress_deadline > 900
-
-
-@pytest.mark.parametrize(
-    ("words", "problem"),
-    [
-        (["--startup-probe", "healthz"], "must be /PATH"),
-        (["--startup-probe", "{oops"], "not valid JSON"),
-        (["--liveness-probe", '{"tcpSocket": {}, "period": 1}'], "no field 'period'"),
-        (["--readiness-probe", "exec:"], "list of words"),
-        (["--startup-probe", '{"grpc": {}, "periodSeconds": 1}', "--startup-budget", "9"], "keep"),
-        (["--min-scale", "3", "--max-scale", "2"], "at least --min-scale"),
-        (["--name", "My App"], "lower-case"),
-        (["--concurrency", "1", "app.yaml"], "set it in the file"),
-    ],
-)
-def test_a_bad_flag_is_refused(words, problem):
-    with pytest.raises(SettingError, match=problem):
-        revision(*words)
 
 
 def reopened(path):

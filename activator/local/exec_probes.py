@@ -1,4 +1,4 @@
-"""One check of a container's probe. An exec probe's processes are guarded as the app's are."""
+"""Exec probes, whose processes are guarded as the app's are. Other kinds need nothing special."""
 
 import asyncio
 import subprocess

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from activator.local.checks import check
+from activator.local.exec_probes import check
 from queueproxy.probes.spec import Exec, Probe
 from tests.local.machine import is_alive
 from tests.support.waiting import HANG_SECONDS, until

@@ -1,0 +1,79 @@
+"""The service that `activator serve -- COMMAND` describes with flags, in place of a manifest."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import ceil
+
+from activator.local.manifest import Loaded
+from activator.local.manifest.traps import early_liveness, names_port_as_a_shell_does
+from activator.local.settings import CommandSettings
+from activator.local.spec import (
+    DEFAULT_PROGRESS_DEADLINE,
+    ContainerSpec,
+    RevisionSpec,
+    ScalingSpec,
+    ServiceSpec,
+)
+from queueproxy.probes.spec import Probe
+
+
+def load_command(flags: CommandSettings, command: Sequence[str]) -> Loaded:
+    """Raises SettingError."""
+    startup = _startup_probe(flags)
+    container = ContainerSpec(
+        "user-container",
+        tuple(command),
+        os.getcwd(),
+        serving=True,
+        startup=startup,
+        readiness=flags.readiness_probe,
+        liveness=flags.liveness_probe,
+    )
+    deadline = startup.budget + DEFAULT_PROGRESS_DEADLINE if startup else flags.startup_budget
+    revision = RevisionSpec(
+        (container,),
+        scaling=_scaling(flags),
+        http2=flags.h2c,
+        concurrency=flags.concurrency,
+        timeout=flags.timeout,
+        progress_deadline=deadline,
+    )
+    return Loaded([ServiceSpec(flags.name, revision)], list(_traps(flags, container)))
+
+
+def _startup_probe(flags: CommandSettings) -> Probe | None:
+    if (probe := flags.startup_probe) is None:
+        return None
+    if probe == Probe(probe.action, on_demand=True):  # It has no timing of its own.
+        return replace(probe, period=1, failure_threshold=ceil(flags.startup_budget))
+    if flags.is_given("startup_budget"):
+        raise flags.error("startup_budget", "--startup-probe sets a budget too; keep one")
+    return probe
+
+
+def _scaling(flags: CommandSettings) -> ScalingSpec:
+    max_scale = flags.max_scale if flags.is_given("max_scale") else None
+    if max_scale is not None and max_scale < flags.min_scale:
+        raise flags.error("max_scale", "must be at least --min-scale")
+    return ScalingSpec(window=flags.idle_window, min_scale=flags.min_scale, max_scale=max_scale)
+
+
+def _traps(flags: CommandSettings, container: ContainerSpec) -> Iterator[str]:
+    program = container.command[0]
+    if "$" not in program and not shutil.which(program):
+        if " " in program:  # Not shown: the rest of it is arguments, which may be secret.
+            yield "the command is one word with spaces in it; leave out the quotes around it"
+        else:
+            yield f"{program} is not a program on this machine, so every start will fail"
+    if names_port_as_a_shell_does(container):
+        yield "only a shell expands $PORT; write '$(PORT)'"
+    if remark := early_liveness(container):
+        yield f"--liveness-probe {remark}; add --startup-probe"
+    budget = container.startup.budget if container.startup else flags.startup_budget
+    # Whoever shortens the timeout and leaves the budget alone does not expect a slow start.
+    is_budget_chosen = flags.is_given("startup_budget") or not flags.is_given("timeout")
+    if is_budget_chosen and 0 < flags.timeout < budget:
+        shorter = f"--timeout of {flags.timeout:g} s is shorter than the startup budget"
+        yield f"{shorter} of {budget:g} s, so a request that waits for a slow start gets 504"

@@ -1,0 +1,11 @@
+import argparse
+
+from activator.local import serve
+from activator.local.settings import ServeSettings
+
+
+def settings(*words):
+    parser = argparse.ArgumentParser()
+    serve.add_arguments(parser)
+    flags = parser.parse_args(map(str, words), argparse.Namespace(command=["true"]))
+    return ServeSettings({}, flags)
