@@ -36,6 +36,11 @@ async def open_tunnel(sidecar, scripted):
     return caller, app
 
 
+def close_tunnel(ends):
+    for wire in ends:
+        wire.close()
+
+
 def free_ports():
     """For a sidecar that `programs.sidecar` cannot wait for."""
     names = ("USER", "QUEUE_SERVING", "QUEUEPROXY_ADMIN", "QUEUEPROXY_STATS", "QUEUEPROXY_METRICS")

@@ -99,6 +99,7 @@ async def test_the_app_is_not_let_go_while_a_request_stream_or_tunnel_is_open(
     assert not any(hook.done() for hook in hooks)
 
     tunnels_app.close()
+    tunnel.close()
     for answer in await asyncio.gather(*hooks):
         assert (answer.status, answer.body) == (200, b"")
     assert await sidecar.exit_code() == 0

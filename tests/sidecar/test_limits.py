@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.sidecar.helpers import open_tunnel, probe, send
+from tests.sidecar.helpers import close_tunnel, open_tunnel, probe, send
 from tests.support.streams import PROTOCOLS, Broken
 from tests.support.waiting import until
 from tests.support.wire import call
@@ -92,10 +92,10 @@ async def test_a_slot_can_be_held_until_the_app_is_done(programs, scripted, hold
 
 async def test_a_tunnel_holds_a_slot(programs, scripted):
     sidecar = await programs.sidecar(scripted.port, CONTAINER_CONCURRENCY=1)
-    _, app = await open_tunnel(sidecar, scripted)
+    tunnel = await open_tunnel(sidecar, scripted)
     waiting = await send(sidecar)
     await sidecar.metric_reaches(DEPTH, 1)
-    app.close()
+    close_tunnel(tunnel)
     (await scripted.accept()).answer()
     assert (await waiting.read_message()).status == 200
 

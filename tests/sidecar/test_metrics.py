@@ -1,7 +1,7 @@
 from prometheus_client.parser import text_string_to_metric_families
 
 from queueproxy.telemetry.knative_metrics import MAX_OUTCOMES
-from tests.sidecar.helpers import observed, open_tunnel, probe, send
+from tests.sidecar.helpers import close_tunnel, observed, open_tunnel, probe, send
 from tests.support.ports import free_port
 from tests.support.waiting import until
 from tests.support.wire import call
@@ -106,8 +106,7 @@ async def test_the_queue_is_in_the_depth_and_not_in_the_invocation(programs, mak
 
 async def test_tunnels_departures_and_failures_are_measured_as_what_they_are(programs, scripted):
     sidecar = await observed(programs, scripted.port, PROMETHEUS)
-    _, app = await open_tunnel(sidecar, scripted)
-    app.close()
+    close_tunnel(await open_tunnel(sidecar, scripted))
     await sidecar.metric_reaches(SERVED, 1, http_response_status_code="101")
 
     caller, _ = await send(sidecar), await scripted.accept()

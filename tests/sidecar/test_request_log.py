@@ -14,7 +14,15 @@ from queueproxy.relay.exchange import Exchange
 from queueproxy.relay.message import Client, Headers, Request
 from queueproxy.relay.sides import NOBODY
 from queueproxy.telemetry.request_log import RequestLog
-from tests.sidecar.helpers import free_ports, is_listening, observed, open_tunnel, probe, send
+from tests.sidecar.helpers import (
+    close_tunnel,
+    free_ports,
+    is_listening,
+    observed,
+    open_tunnel,
+    probe,
+    send,
+)
 from tests.support.waiting import until
 from tests.support.wire import call
 
@@ -121,7 +129,7 @@ async def test_the_request_is_logged_as_it_came(programs, app):
 async def test_tunnels_departures_and_probes_have_their_true_status(programs, scripted):
     template = "{{.Response.Code}}"
     sidecar = await logging_sidecar(programs, scripted.port, template, enableProbeRequestLog=True)
-    (await open_tunnel(sidecar, scripted))[1].close()
+    close_tunnel(await open_tunnel(sidecar, scripted))
     await lines_of(sidecar, 1)
     caller, _ = await send(sidecar), await scripted.accept()
     caller.reset()
