@@ -8,9 +8,15 @@ from pathlib import Path
 from activator.local.manifest import Loaded, ManifestError, load
 from activator.local.manifest.traps import startup_budget
 from activator.local.routes import Routes
-from activator.local.spec import REPLICA_PORT, ContainerSpec, RevisionSpec, ServiceSpec
+from activator.local.spec import (
+    REPLICA_PORT,
+    ContainerSpec,
+    RevisionSpec,
+    ServiceSpec,
+    program_name,
+)
 from activator.local.text import show
-from queueproxy.probes.spec import Probe, TcpSocket
+from queueproxy.probes.spec import Exec, Probe, TcpSocket
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,8 +98,8 @@ def _container(container: ContainerSpec) -> Iterator[str]:
     elif not container.counts_for_readiness:
         title += ", which does not count for readiness"
     yield title
-    if container.command:  # Only the program: its arguments may hold secrets.
-        yield f"    runs       {container.command[0].partition(' ')[0]} in {container.working_dir}"
+    if container.command:
+        yield f"    runs       {program_name(container.command)} in {container.working_dir}"
     if container.starts_after:
         yield f"    waits for  {', '.join(container.starts_after)}"
     if probe := container.startup:
@@ -112,6 +118,8 @@ def _container(container: ContainerSpec) -> Iterator[str]:
 
 
 def _action(probe: Probe) -> str:
+    if isinstance(probe.action, Exec):
+        return f"exec {program_name(probe.action.command)}"
     return str(probe.action).replace(f"on port {REPLICA_PORT}", "on $PORT")
 
 

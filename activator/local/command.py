@@ -1,13 +1,12 @@
 """The service that `activator serve -- COMMAND` describes with flags, in place of a manifest."""
 
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil
 
 from activator.local.manifest import Loaded
-from activator.local.manifest.traps import early_liveness, names_port_as_a_shell_does
+from activator.local.manifest.traps import early_liveness, is_absent, names_port_as_a_shell_does
 from activator.local.settings import CommandSettings
 from activator.local.spec import (
     DEFAULT_PROGRESS_DEADLINE,
@@ -61,9 +60,8 @@ def _scaling(flags: CommandSettings) -> ScalingSpec:
 
 
 def _traps(flags: CommandSettings, container: ContainerSpec) -> Iterator[str]:
-    program = container.command[0]
-    if "$" not in program and not shutil.which(program):
-        if " " in program:  # Not shown: the rest of it is arguments, which may be secret.
+    if is_absent(container.command, container):
+        if " " in (program := container.command[0]):
             yield "the command is one word with spaces in it; leave out the quotes around it"
         else:
             yield f"{program} is not a program on this machine, so every start will fail"

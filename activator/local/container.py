@@ -16,7 +16,7 @@ from activator.local.launch import Launch
 from activator.local.output import Mask, Output
 from activator.local.process import Process
 from activator.local.settings import ServeSettings
-from activator.local.spec import ContainerSpec
+from activator.local.spec import ContainerSpec, program_name
 from queueproxy.probes.health import Phase
 from queueproxy.probes.prober import Prober
 from queueproxy.probes.spec import TcpSocket
@@ -156,9 +156,9 @@ class Container:
 
 
 def _cannot_run(spec: ContainerSpec, error: OSError | ValueError) -> str:
-    """Callers read this, so it names the program as it was written, and none of the arguments."""
+    """Callers read this, so it names the program as it was written."""
     if not isinstance(error, OSError):
         return f"could not be run: {error}"
     if error.filename == spec.working_dir:
         return f"could not enter its working folder: {error.strerror}"
-    return f"could not run {spec.command[0].partition(' ')[0]}: {error.strerror}"
+    return f"could not run {program_name(spec.command)}: {error.strerror}"

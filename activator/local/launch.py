@@ -2,10 +2,20 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from activator.local.spec import REPLICA_PORT, ContainerSpec, expand
+from activator.local.spec import REPLICA_PORT, ContainerSpec, expand, program_name
 from queueproxy.probes.spec import Exec, Probe
+
+
+@dataclass(frozen=True, slots=True)
+class _ExpandedExec(Exec):
+    """Its command may now hold a Secret's value, so it goes by the name that was written."""
+
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"exec {self.name}"
 
 
 class Launch:
@@ -26,7 +36,8 @@ class Launch:
             return ()
         action = probe.action
         if isinstance(action, Exec):
-            action = Exec(self._expand(action.command), self.env, self._spec.working_dir)
+            command, name = self._expand(action.command), program_name(action.command)
+            action = _ExpandedExec(command, self.env, self._spec.working_dir, name)
         elif action.port == REPLICA_PORT:
             action = replace(action, port=self._port)
         return (replace(probe, action=action),)

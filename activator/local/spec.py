@@ -1,7 +1,7 @@
 """A service as we run it: what is left of a manifest once it is checked and resolved."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -87,6 +87,11 @@ class ServiceSpec:
     namespace: str = "default"
     tags: tuple[str, ...] = ()  # Traffic tags that point at this revision.
     generation: int = field(default=1, compare=False)  # Numbers its first revision.
+
+
+def program_name(command: Sequence[str]) -> str:
+    """All that may be shown of a command. Arguments may be secret, even those in its first word."""
+    return command[0].partition(" ")[0]
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:

@@ -84,7 +84,9 @@ def test_nothing_that_may_be_secret_is_shown(folder):
         envFrom=[{"secretRef": {"name": "keys"}}],
         startupProbe={"httpGet": {"path": "/up?key=hush-query", "httpHeaders": [header]}},
         livenessProbe={"exec": {"command": ["test", "hush-probe"]}},
+        readinessProbe={"exec": {"command": ["test hush-in-one-word"]}},
     )
     result = check(folder.write(document, source("Secret", "keys", stringData={"a": "hush"})))
     assert result.returncode == 0
+    assert "readinessProbe.exec.command: its first entry has spaces" in result.stdout
     assert "hush" not in result.stdout + result.stderr

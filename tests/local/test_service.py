@@ -15,7 +15,7 @@ from queueproxy.relay.server import Server
 from queueproxy.waiting import ByteBudget
 from tests.local.flags import settings
 from tests.local.machine import PATIENT, STARTUP, Apps, app_service, is_alive
-from tests.local.manifests import Folder
+from tests.local.manifests import Folder, source
 from tests.support.waiting import until
 from tests.support.wire import Wire
 
@@ -23,9 +23,9 @@ WINDOW = 60
 
 
 class Bench(Apps):
-    async def serve(self, concurrency=0, **fields):
+    async def serve(self, *sources, concurrency=0, **fields):
         document = app_service(pod={"containerConcurrency": concurrency}, **fields)
-        [spec] = Folder(self.path).load(document).services
+        [spec] = Folder(self.path).load(document, *sources).services
         self.service = Service(spec, settings("--stop-grace-period", 60), ByteBudget())
         self.service.scale()
         self.server = Server("activator", self.service.admit)
@@ -183,6 +183,19 @@ async def test_a_long_back_off_is_explained_and_not_waited_out(bench, monkeypatc
     assert third.status == 503
     assert b"exited with code 3; next try in " in third.body
     assert service.failed_starts == 2
+
+
+@pytest.mark.parametrize(
+    ("word", "name"), [("ask-db --password=$(TOKEN)", "ask-db"), ("$(TOKEN)", "$(TOKEN)")]
+)
+async def test_an_exec_probe_is_named_without_its_secrets(bench, word, name):
+    service = await bench.serve(
+        source("Secret", "keys", stringData={"TOKEN": "hunter2"}),
+        envFrom=[{"secretRef": {"name": "keys"}}],
+        startupProbe={"exec": {"command": [word]}},
+        scaling={"min-scale": 1},
+    )
+    assert service.condition.message.endswith(f"the startup probe (exec {name})")
 
 
 # Running for months.

@@ -4,10 +4,11 @@ import graphlib
 import os
 import re
 import shutil
+from collections.abc import Sequence
 
 from activator.local.manifest.annotations import PROGRESS_DEADLINE
 from activator.local.manifest.report import Place, Report, brief
-from activator.local.spec import REPLICA_PORT, ContainerSpec, RevisionSpec
+from activator.local.spec import REPLICA_PORT, ContainerSpec, RevisionSpec, program_name
 from queueproxy.probes.spec import Exec, Probe
 
 
@@ -31,7 +32,7 @@ def note_traps(revision: RevisionSpec, port: int, template: Place, report: Repor
             report.note(place.at("livenessProbe"), f"{remark}; add a startupProbe")
         if names_port_as_a_shell_does(container):
             report.note(place.at("command"), "only a shell expands $PORT; write $(PORT)")
-        _note_absent_program(container, place, report)
+        _note_absent_programs(container, place, report)
         _note_declared_port(container, port, place, report)
         if revision.scaling.limit > 1:
             _note_shared_ports(container, place, report)
@@ -44,6 +45,15 @@ def early_liveness(container: ContainerSpec) -> str:
     # The first check is at the initial delay, so the last is one period short of the budget.
     limit = f"about {liveness.budget - liveness.period:.0f} s"
     return f"kills {container.name} over and over if it needs more than {limit} to start"
+
+
+def is_absent(command: Sequence[str], container: ContainerSpec) -> bool:
+    """Whether its program is surely not to be found. A variable could stand for anything."""
+    program, path = command[0], dict(container.env).get("PATH")
+    if "$" in program_name(command) or "$" in (path or ""):
+        return False
+    target = os.path.join(container.working_dir, program) if "/" in program else program
+    return not shutil.which(target, path=path)
 
 
 def names_port_as_a_shell_does(container: ContainerSpec) -> bool:
@@ -75,18 +85,20 @@ def _note_short_timeouts(revision: RevisionSpec, template: Place, report: Report
             report.note(pod.at(field), f"{remark}; raise that too")
 
 
-def _note_absent_program(container: ContainerSpec, place: Place, report: Report) -> None:
-    if not container.command or "$" in (program := container.command[0]):
-        return
-    path = dict(container.env).get("PATH")
-    target = os.path.join(container.working_dir, program) if "/" in program else program
-    if "$" in (path or "") or shutil.which(target, path=path):
-        return
-    if " " in program:  # Not shown: the rest of it is arguments, which may be secret.
-        remark = "its first entry has spaces; make each word an entry, as in [python, app.py]"
-    else:
-        remark = f"{brief(program)} is not a program on this machine, so every start will fail"
-    report.note(place.at("command"), remark)
+def _note_absent_programs(container: ContainerSpec, place: Place, report: Report) -> None:
+    commands = [(place.at("command"), container.command, "every start")] + [
+        (place.at(field, "exec", "command"), probe.action.command, "every check")
+        for field, probe in _probes(container).items()
+        if isinstance(probe.action, Exec)
+    ]
+    for here, command, what in commands:
+        if not command or not is_absent(command, container):
+            continue
+        if " " in command[0]:
+            remark = "its first entry has spaces; make each word an entry, as in [python, app.py]"
+        else:
+            remark = f"{brief(command[0])} is not a program on this machine, so {what} will fail"
+        report.note(here, remark)
 
 
 def _note_declared_port(container: ContainerSpec, port: int, place: Place, report: Report) -> None:
