@@ -1,6 +1,6 @@
 """The settings that the activator has wherever its replicas come from."""
 
-from queueproxy.settings import LISTEN_PORT, SECONDS, TEXT, Setting, Settings, whole_number
+from queueproxy.settings import ASCII, LISTEN_PORT, SECONDS, Setting, Settings, whole_number
 from queueproxy.waiting import DEFAULT_MAX_WAITING
 
 NAME = "activator"
@@ -26,7 +26,7 @@ class ActivatorSettings(Settings):
 class StandaloneSettings(ActivatorSettings):
     """Outside Kubernetes."""
 
-    host = Setting("", "--host", TEXT, "127.0.0.1", "address to listen on for traffic")
+    host = Setting("", "--host", ASCII, "127.0.0.1", "address to listen on for traffic")
     port = Setting("", "--port", LISTEN_PORT, 8000, "port for traffic")
     admin_port = Setting(
         "", "--admin-port", LISTEN_PORT, 9000, "port for metrics and status, on loopback"

@@ -2,6 +2,7 @@
 
 from queueproxy.relay.exchange import HAND_BACK, Exchange
 from queueproxy.relay.message import Headers
+from queueproxy.relay.semantics import check_host
 
 NETWORK_PROBE = b"k-network-probe"
 NETWORK_HASH = b"k-network-hash"
@@ -36,6 +37,7 @@ def prepare_for_app(exchange: Exchange) -> None:
     headers = exchange.request.headers
     if not _FOR_THE_SIDECAR.isdisjoint(headers.fields):
         if original_host := headers.get(ORIGINAL_HOST):
+            check_host(original_host)
             headers.set(b"Host", original_host)
         drop(headers, _FOR_THE_SIDECAR)
     has_history = not _X_FORWARDED.isdisjoint(headers.fields)

@@ -79,7 +79,14 @@ def _parse_boolean(text: str) -> bool:
     raise ValueError("must be true or false")
 
 
+def _parse_ascii(text: str) -> str:
+    if text.isascii() and text.isprintable():
+        return text
+    raise ValueError("must be printable ASCII")
+
+
 TEXT = Kind("TEXT", str)
+ASCII = Kind("NAME", _parse_ascii)
 SECONDS = Kind("SECONDS", _parse_seconds)
 POSITIVE_SECONDS = Kind("SECONDS", _parse_positive_seconds)
 BOOLEAN = Kind("", _parse_boolean)
@@ -221,3 +228,22 @@ class Settings:
                 )
             else:
                 group.add_argument(setting.flag, dest=name, metavar=setting.kind.metavar, help=help)
+
+
+class AppSettings(Settings):
+    """For a program that talks to the app itself."""
+
+    strict_probes = Setting(
+        "QUEUEPROXY_STRICT_PROBES",
+        "--strict-probes",
+        BOOLEAN,
+        False,
+        "check once a period as the kubelet does, not eagerly",
+    )
+    hold_slots = Setting(
+        "QUEUEPROXY_HOLD_SLOTS",
+        "--hold-slots",
+        BOOLEAN,
+        False,
+        "keep a slot taken until the app has answered, even if its caller has gone",
+    )

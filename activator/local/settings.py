@@ -19,6 +19,7 @@ from queueproxy.settings import (
     BOOLEAN,
     POSITIVE_SECONDS,
     SECONDS,
+    AppSettings,
     Kind,
     Setting,
     whole_number,
@@ -106,7 +107,7 @@ class CommandSettings(StandaloneSettings):
     timeout = Setting("", "--timeout", SECONDS, 300.0, "for a whole request; 0 is off")
 
 
-class ServeSettings(CommandSettings):
+class ServeSettings(CommandSettings, AppSettings):
     state_dir = Setting[Path | None](
         "",
         "--state-dir",
@@ -123,20 +124,6 @@ class ServeSettings(CommandSettings):
     )
     stop_grace_period = Setting(
         "", "--stop-grace-period", SECONDS, 10.0, "from a replica's SIGTERM to its SIGKILL"
-    )
-    strict_probes = Setting(
-        "QUEUEPROXY_STRICT_PROBES",
-        "--strict-probes",
-        BOOLEAN,
-        False,
-        "keep the kubelet's cadence, and do not check eagerly",
-    )
-    hold_slots = Setting(
-        "QUEUEPROXY_HOLD_SLOTS",
-        "--hold-slots",
-        BOOLEAN,
-        False,
-        "keep a slot taken until the app has answered, even if its caller has gone",
     )
     max_output_lines = Setting(
         "", "--max-output-lines", whole_number(1), 1000, "logged each second for each container"

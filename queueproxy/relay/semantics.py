@@ -40,6 +40,8 @@ def strip_hop_by_hop(headers: Headers, length: int) -> list[bytes]:
     """Remove the fields that are about one connection, and return the Connection options."""
     fields = headers.fields
     options = _tokens(headers.take(b"connection"))
+    if options == [b"keep-alive"] and HOP_BY_HOP.isdisjoint(fields):  # As most messages have it.
+        return options
     takes_trailers = b"te" in fields and b"trailers" in _tokens(headers.take(b"te"))
     for name in options:
         if name in _FRAMING:
@@ -60,6 +62,11 @@ def clean_trailers(trailers: Headers) -> Headers | None:
     return trailers if trailers.fields else None
 
 
+def check_host(host: bytes) -> None:
+    if not _HOST.fullmatch(host):
+        raise BadMessage("malformed Host header")
+
+
 def check_request(request: Request) -> None:
     """Refuse a request that no app should see, and turn an absolute target into path and Host."""
     headers, target = request.headers, request.target
@@ -71,8 +78,7 @@ def check_request(request: Request) -> None:
             request.target = target = b"/" + (absolute[2] or b"").removeprefix(b"/")
         elif request.method != b"CONNECT" and (request.method, target) != (b"OPTIONS", b"*"):
             raise BadMessage("the target is neither a path nor a URL")
-    if not _HOST.fullmatch(headers.get(b"host")):
-        raise BadMessage("malformed Host header")
+    check_host(headers.get(b"host"))
     if ord("%") in target and _BAD_ESCAPE.search(target.partition(b"?")[0]):
         raise BadMessage("malformed percent escape in the path")
     if b"expect" in headers.fields and headers.get(b"expect").lower() != b"100-continue":

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING
 
 from queueproxy.probes.spec import Exec, Probe, parse_probe
 from queueproxy.settings import (
+    ASCII,
     BOOLEAN,
     LISTEN_PORT,
     PORT,
     POSITIVE_SECONDS,
     SECONDS,
     TEXT,
+    AppSettings,
     Kind,
     Setting,
     SettingError,
-    Settings,
     choice,
     whole_number,
 )
@@ -31,15 +32,6 @@ H2C_PORT = 8013
 PORT_CLASH = "the app and the sidecar must have different ports"
 
 STARTUP_ANNOTATION = "queueproxy/startup-probe"
-
-
-def _parse_name(text: str) -> str:
-    if text.isascii() and text.isprintable():
-        return text
-    raise ValueError("must be printable ASCII")
-
-
-_NAME = Kind("NAME", _parse_name)
 _JSON = Kind("JSON", str)
 _PATH = Kind("PATH", str)
 _ZAP_LEVELS = {
@@ -52,10 +44,10 @@ _ZAP_LEVELS = {
 }
 
 
-class SidecarSettings(Settings):
+class SidecarSettings(AppSettings):
     app_port = Setting("USER_PORT", "--user-port", PORT, 8080, "the app's port on 127.0.0.1")
     port = Setting("QUEUE_SERVING_PORT", "--port", LISTEN_PORT, 8012, "port for traffic and probes")
-    host = Setting("QUEUEPROXY_HOST", "--host", _NAME, "", "address to listen on; all by default")
+    host = Setting("QUEUEPROXY_HOST", "--host", ASCII, "", "address to listen on; all by default")
     app_protocol = Setting(
         "QUEUEPROXY_APP_PROTOCOL",
         "--app-protocol",
@@ -76,13 +68,6 @@ class SidecarSettings(Settings):
         "",
         "a Kubernetes probe, or a list; by default the app's port must be open",
     )
-    strict_probes = Setting(
-        "QUEUEPROXY_STRICT_PROBES",
-        "--strict-probes",
-        BOOLEAN,
-        False,
-        "check once a period as the kubelet does, not eagerly",
-    )
     concurrency = Setting(
         "CONTAINER_CONCURRENCY",
         "--concurrency",
@@ -96,13 +81,6 @@ class SidecarSettings(Settings):
         whole_number(),
         0,
         f"requests that may wait; by default 10 x the concurrency, or {DEFAULT_MAX_WAITING}",
-    )
-    hold_slots = Setting(
-        "QUEUEPROXY_HOLD_SLOTS",
-        "--hold-slots",
-        BOOLEAN,
-        False,
-        "keep a slot taken until the app has answered, even if its caller has gone",
     )
     timeout = Setting(
         "REVISION_TIMEOUT_SECONDS", "--timeout", SECONDS, 300.0, "for a whole request; 0 is off"
@@ -181,12 +159,12 @@ class SidecarSettings(Settings):
     )
     zap_level = Setting("SERVING_LOGGING_LEVEL", "", TEXT, "", "")
     zap_config = Setting("SERVING_LOGGING_CONFIG", "", _JSON, "", "")
-    service = Setting("SERVING_SERVICE", "", _NAME, "", "")
-    configuration = Setting("SERVING_CONFIGURATION", "", _NAME, "", "")
-    namespace = Setting("SERVING_NAMESPACE", "", _NAME, "", "")
-    revision = Setting("SERVING_REVISION", "", _NAME, "", "")
-    pod = Setting("SERVING_POD", "", _NAME, "", "")
-    pod_ip = Setting("SERVING_POD_IP", "", _NAME, "", "")
+    service = Setting("SERVING_SERVICE", "", ASCII, "", "")
+    configuration = Setting("SERVING_CONFIGURATION", "", ASCII, "", "")
+    namespace = Setting("SERVING_NAMESPACE", "", ASCII, "", "")
+    revision = Setting("SERVING_REVISION", "", ASCII, "", "")
+    pod = Setting("SERVING_POD", "", ASCII, "", "")
+    pod_ip = Setting("SERVING_POD_IP", "", ASCII, "", "")
 
     def __init__(self, environ: Mapping[str, str], flags: "Namespace | None" = None) -> None:
         super().__init__(environ, flags)

@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from queueproxy.relay.timeouts import Timeouts
+from queueproxy.tls import ServerTls, TlsPolicy
+from tests.sidecar.certificates import NAME, KeyPair
 from tests.support.ports import free_port
 from tests.support.waiting import until
 from tests.support.wire import ScriptedApp, call
@@ -298,3 +300,16 @@ async def test_closing_finishes_what_is_in_flight_and_drops_idle_callers(proxy, 
     assert (response.get("Connection"), len(response.body)) == ("close", 5_000_000)
     busy.close()
     await closing
+
+
+async def test_closing_does_not_wait_for_an_idle_callers_tls_goodbye(make_proxy):
+    proxy, pair = await make_proxy(), KeyPair()
+    tls = ServerTls(TlsPolicy({}, ""))
+    tls.load(pair.certificate, pair.key)
+    address = "127.0.0.1", await proxy.server.listen("127.0.0.1", 0, tls)
+    # A blocking socket, which unlike an event loop's answers nothing by itself.
+    with pair.client().wrap_socket(socket.socket(), server_hostname=NAME) as caller:
+        await asyncio.to_thread(caller.connect, address)
+        await until(lambda: proxy.server.connections)
+        await asyncio.wait_for(proxy.server.close(), 20)  # The loop itself gives up after 30 s.
+        assert caller.recv(1000) == b""

@@ -160,3 +160,9 @@ async def test_an_http1_app_serves_http2_callers_and_offers_of_h2c(programs, app
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
     assert (await call(sidecar.port, "/", "POST", offer, b"body")).body == b"hello"
     assert "Upgrade" not in app.requests[-1].headers
+
+
+async def test_an_original_host_is_checked_like_any_host(programs, app):
+    sidecar = await programs.sidecar(app.port)
+    response = await call(sidecar.port, headers={"K-Original-Host": "a b/c"})
+    assert (response.status, app.paths) == (400, [])

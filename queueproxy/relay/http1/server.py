@@ -364,7 +364,9 @@ class Http1Connection(asyncio.BufferedProtocol):
         self._outbox.flush()
         if self._transport.is_closing():
             return
-        if (expect_input and not self._eof) or self._transport.get_write_buffer_size():
+        # TLS waits for the caller's goodbye, and lingering bounds that wait too.
+        takes_time = self._secure or self._transport.get_write_buffer_size()
+        if (expect_input and not self._eof) or takes_time:
             self._server.hand_over(self, Lingering(self._server), self._transport)
         else:
             self._transport.close()
