@@ -25,7 +25,8 @@ async def test_no_request_is_lost_while_replicas_come_to_harm(tmp_path):
         chains = [Serve(one, SEED, h2c=False, limit=8), Static(other, SEED, h2c=False, limit=8)]
         runs = (run(chain, SEED, requests=2000, rounds=1, repeats=1) for chain in chains)
         reports = await asyncio.gather(*runs)
-    assert [report.violations for report in reports] == [[], []]
+    violations = [violation for report in reports for violation in report.violations]
+    assert not violations, "\n".join(map(str, violations))
     for chain, report in zip(chains, reports, strict=True):
         assert report.results[Result.ANSWERED] > 1500
         assert report.faults.keys() == {fault.__name__ for fault in chain.faults()}

@@ -7,6 +7,7 @@ import asyncio
 import json
 import os
 import random
+import re
 import signal
 import sys
 import time
@@ -89,11 +90,12 @@ class Chain(ABC):
 
 
 def _is_dead(pid: int) -> bool:
-    """A zombie has closed its sockets."""
+    """A zombie's sockets stay open until the last of its other threads has gone."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] in "ZX"
+        status = Path(f"/proc/{pid}/status").read_text()
     except OSError:
         return True
+    return bool(re.search(r"^State:\t[ZX].*^Threads:\t[01]$", status, re.MULTILINE | re.DOTALL))
 
 
 class Serve(Chain):
