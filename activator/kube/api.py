@@ -60,6 +60,10 @@ class Api:
         self._access = access
         self._token = access.token_file.read_text().strip() if access.token_file else ""
         self._tls = ssl.create_default_context(cafile=access.ca_file)
+        # As Go's clients do. Python is strict since 3.13, and then refuses the authorities of
+        # many clusters for an extension that they lack. A cluster's may also be an intermediate.
+        self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        self._tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
@@ -137,7 +141,10 @@ class Api:
 
 
 def _decode(data: bytes | bytearray) -> Object:
-    decoded = json.loads(data)
+    try:
+        decoded = json.loads(data)
+    except RecursionError:
+        raise ValueError("the answer is nested too deeply") from None
     if not isinstance(decoded, dict):
         raise ValueError("the answer is not a JSON object")
     return decoded

@@ -1,9 +1,16 @@
 import asyncio
+import ssl
 from contextlib import AsyncExitStack, aclosing
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from activator.kube import api as api_module
 from activator.kube.api import Access, Api, ApiError
@@ -14,8 +21,10 @@ from tests.support.ports import free_port
 async def api_served_by():
     async with AsyncExitStack() as stack:
 
-        async def connect(handler, **access):
-            server = await stack.enter_async_context(RawTestServer(handler))
+        async def connect(handler, tls=None, **access):
+            server = RawTestServer(handler)
+            await server.start_server(ssl=tls)
+            stack.push_async_callback(server.close)
             return await stack.enter_async_context(Api(Access(str(server.make_url("")), **access)))
 
         yield connect
@@ -112,3 +121,49 @@ async def test_an_endless_event_is_refused(api_served_by):
     api = await api_served_by(writing(b"x" * (api_module.MAX_EVENT_BYTES + 1), then_hang=True))
     with pytest.raises(ApiError, match="over 16 MiB"):
         await anext(api.stream("/", {}, 60))
+
+
+def certify(name, extension, issuer=None):
+    """A certificate with that one extension, and its key."""
+    key, now, day = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC), timedelta(days=1)
+    subject = x509.Name.from_rfc4514_string(f"CN={name}")
+    signer, signing_key = (issuer[0].subject, issuer[1]) if issuer else (subject, key)
+    builder = x509.CertificateBuilder(signer, subject, key.public_key(), 1, now - day, now + day)
+    return builder.add_extension(extension, critical=True).sign(signing_key, hashes.SHA256()), key
+
+
+@pytest.mark.parametrize(
+    "flags", [0, ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN], ids=["3.11", "3.13"]
+)
+@pytest.mark.parametrize("trusted", ["root", "intermediate", "stranger"])
+async def test_the_clusters_own_authority_is_trusted_however_plain_and_no_other(
+    api_served_by, tmp_path, monkeypatch, flags, trusted
+):
+    def with_that_pythons_defaults(create=ssl.create_default_context, **options):
+        context = create(**options)
+        context.verify_flags = flags
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", with_that_pythons_defaults)
+    is_authority = x509.BasicConstraints(ca=True, path_length=None)
+    authority = certify("root", is_authority)
+    if trusted == "intermediate":
+        authority = certify("intermediate", is_authority, authority)
+    loopback = x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])
+    certificate, key = certify("server", loopback, authority)
+    if trusted == "stranger":
+        authority = certify("root", is_authority)
+    (tmp_path / "ca.crt").write_bytes(authority[0].public_bytes(Encoding.PEM))
+    (tmp_path / "pair").write_bytes(
+        certificate.public_bytes(Encoding.PEM)
+        + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    )
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "pair")
+
+    api = await api_served_by(writing(b"{}"), tls, ca_file=tmp_path / "ca.crt")
+    if trusted == "stranger":
+        with pytest.raises(ApiError, match="CERTIFICATE_VERIFY_FAILED"):
+            await api.request("GET", "/")
+    else:
+        assert await api.request("GET", "/") == {}

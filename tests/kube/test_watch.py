@@ -125,7 +125,13 @@ async def test_an_outage_keeps_the_copy_and_needs_no_list(watched):
 
 
 @pytest.mark.parametrize(
-    "event", [b"not JSON\n", b'{"type": "ADDED"}\n', {"type": "ERROR", "object": {"code": 500}}]
+    "event",
+    [
+        b"not JSON\n",
+        b'{"type": "ADDED"}\n',
+        {"type": "ERROR", "object": {"code": 500}},
+        pytest.param(b"[" * 100_000 + b"\n", id="nested too deeply"),
+    ],
 )
 async def test_an_event_that_cannot_be_followed_leads_to_a_list(watched, event):
     await watched.start("a")
