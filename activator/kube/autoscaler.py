@@ -33,8 +33,8 @@ class AutoscalerLink:
                 try:
                     await self._connect_and_report(session)
                     problem = "the connection was closed"
-                except (aiohttp.ClientError, OSError) as error:
-                    problem = describe(error)
+                except* (aiohttp.ClientError, OSError) as errors:
+                    problem = describe(errors.exceptions[0])
                 self.errors += 1
                 if self.is_up or problem != logged:
                     log.warning("no link to the autoscaler, and will keep trying: %s", problem)

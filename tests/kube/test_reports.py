@@ -1,6 +1,7 @@
 """What the autoscaler is told, and when."""
 
 import asyncio
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -105,6 +106,18 @@ async def test_a_link_that_answers_no_ping_is_made_anew(knative, monkeypatch):
     await until(lambda: len(knative.autoscaler.sockets) > 1)
     task.cancel()
     await asyncio.wait([task])
+
+
+async def test_a_link_that_breaks_before_its_pings_are_answered_is_made_anew(knative):
+    activator, sockets = await knative.activator(), knative.autoscaler.sockets
+    await activator.metric_reaches("kn_activator_stats_conn_reachable", 1)
+    activator.process.send_signal(signal.SIGSTOP)  # So that it reads the pings and the end at once.
+    for _ in range(20):
+        await sockets[0].ping()
+    await knative.autoscaler.stop()
+    await knative.autoscaler.start()
+    activator.process.send_signal(signal.SIGCONT)
+    await activator.logged("reporting to the autoscaler", times=2)
 
 
 async def test_waiting_requests_are_reported_every_second_and_probes_never(knative):
