@@ -53,7 +53,7 @@ class Target:
         self.address = address
         self.listed_ready = False
         self.bypassed = False  # The cluster IP serves in its place, so probing can slow down.
-        self.report: Report | None = None  # None until a probe has ended.
+        self.report: Report | None = None  # None until a probe has ended, also after a loss.
         self._key, self._spec, self._on_change = key, spec, on_change
 
         ip, port = address.ip, port_for(spec, address)
@@ -124,7 +124,7 @@ class Target:
         log.log(level, "%s: %s is out of routing: %s", self._key, self.name, error)
         # It may pass every probe and fail every request, as with a wrong certificate.
         self._probe_anew(after=self._losses.after_failure(monotonic()))
-        self.report = Report(str(error))
+        self.report = None  # Only a probe can tell a mesh from a sidecar that is not ready.
         self._on_change()
 
     def _probe_anew(self, after: float = 0) -> None:

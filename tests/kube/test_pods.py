@@ -174,6 +174,21 @@ async def test_a_sidecar_that_says_not_ready_is_not_taken_for_a_mesh(knative):
     assert service.probes == []
 
 
+async def test_a_sidecar_that_hands_a_request_back_is_not_taken_for_a_mesh(knative, programs, app):
+    knative.create()
+    service = await knative.stock_sidecar()
+    knative.give_cluster_ip(service)
+    knative.list_pods([await programs.sidecar(app.port)])
+    activator = await knative.activator()
+    await wake(knative, activator, 1)
+    await app.stop()
+    request = knative.send(activator, "/", "POST", b"once")
+    await activator.logged("is out of routing")
+    await app.start()
+    assert (await request).body == b"hello"
+    assert service.probes == []
+
+
 async def test_with_the_mesh_mode_disabled_the_cluster_ip_is_never_tried(knative):
     knative.configure({"mesh-compatibility-mode": "disabled"})
     service, (pod,) = await meshed(knative)
