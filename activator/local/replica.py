@@ -55,10 +55,10 @@ class Replica:
         self.port = Port()
         self.timeline = Timeline(name)
         self.is_ready = self.has_been_ready = False
-        self.may_restart = True
         self.stopping: asyncio.Task[None] | None = None
         self._owner = owner
         self._is_wanted = False
+        self._may_restart = True
         self.containers = {spec.name: self._container(spec) for spec in owner.spec.containers}
         self._counted = [c for c in self.containers.values() if c.spec.counts_for_readiness]
         [self._serving] = (c for c in self._counted if c.spec.serving)
@@ -116,6 +116,14 @@ class Replica:
         if since is not None and now - since >= deadline:
             self._fail(f"not ready within {deadline:g} s: {self.condition.message}")
 
+    def forbid_restarts(self) -> None:
+        self._may_restart = False
+        for container in self.containers.values():
+            if container.failure:
+                container.let_go()
+        if self.paused_until:
+            self.stop("it will not be restarted")
+
     def stop(self, why: str) -> None:
         if self.stopping is None:
             log.info("%s is being stopped: %s", self.name, why)
@@ -164,15 +172,21 @@ class Replica:
 
     def _follow_failure(self, container: Container) -> None:
         name = container.spec.name
-        holds_up_others = any(
-            other.run_at is None and name in other.spec.starts_after
-            for other in self.containers.values()
-        )
-        is_needed = container.spec.counts_for_readiness or holds_up_others
-        if is_needed and not (self.has_been_ready and container.was_ready and self.may_restart):
+        may_recover = self.has_been_ready and container.was_ready and self._may_restart
+        if self._is_needed(container) and not may_recover:
             self._fail(f"{name}: {container.failure}")
-        else:
-            self._follow_containers()
+            return
+        if not self._may_restart:
+            container.let_go()
+        self._follow_containers()
+
+    def _is_needed(self, container: Container) -> bool:
+        """Whether it counts for readiness, or holds up the start of one that is needed."""
+        return container.spec.counts_for_readiness or any(
+            self._is_needed(other)
+            for other in self.containers.values()
+            if other.run_at is None and container.spec.name in other.spec.starts_after
+        )
 
     def _fail(self, reason: str) -> None:
         if not self.has_been_ready:

@@ -99,9 +99,7 @@ class Revision:
         """Start nothing from now on. What is running or starting goes on."""
         self._is_frozen = True
         for replica in self.live:
-            replica.may_restart = False
-            if replica.paused_until:
-                replica.stop("it will not be restarted")
+            replica.forbid_restarts()
         self.route_all()
 
     def stop(self, why: str) -> None:

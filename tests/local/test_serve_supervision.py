@@ -270,3 +270,47 @@ async def test_a_container_starts_after_those_that_it_depends_on(machine):
     assert not machine.events("web")
     machine.clear("cache.loading")
     await request
+
+
+async def test_a_container_that_holds_up_only_others_that_do_not_count_may_crash(machine):
+    machine.set("cache.crash")
+    annotations = {
+        "run.googleapis.com/container-dependencies": '{"warmer": ["cache"]}',
+        "queueproxy/readiness-strategy": "selected",
+    }
+    document = web_and_cache(annotations)
+    warmer = {"name": "warmer", "command": ["sleep", "600"]}
+    document["spec"]["template"]["spec"]["containers"].append(warmer)
+    await machine.serve(document)
+    first = await machine.ask()
+    await machine.seen("spawned", times=2, role="cache")
+    assert (await machine.ask())["pid"] == first["pid"]
+
+
+async def test_a_crash_fails_the_start_through_a_chain_of_dependencies(machine):
+    machine.set("cache.crash")
+    annotations = {
+        "run.googleapis.com/container-dependencies": '{"web": ["warmer"], "warmer": ["cache"]}',
+        "queueproxy/readiness-strategy": "selected",
+    }
+    document = web_and_cache(annotations)
+    warmer = {"name": "warmer", "command": ["sleep", "600"]}
+    document["spec"]["template"]["spec"]["containers"].append(warmer)
+    await machine.serve(document)
+    assert (await machine.call()).body.endswith(b"cache: exited with code 3\n")
+    machine.clear("cache.crash")
+    await machine.ask()
+
+
+async def test_a_container_that_does_not_count_is_not_restarted_during_a_shutdown(machine):
+    activator = await machine.serve(web_and_cache({"queueproxy/skip-for-readiness": "cache"}))
+    request = await machine.hold("last")
+    await machine.seen("spawned", role="cache")
+    activator.process.terminate()
+    await activator.logged("stopping once")
+    os.kill(machine.pids("cache")[0], signal.SIGKILL)
+    await activator.logged("was ended by signal 9")
+    machine.set("last")
+    await request
+    assert await activator.exit_code() == 0
+    assert not any("will be restarted" in message for message in activator.messages)
