@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import logging
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Iterable
@@ -50,6 +51,9 @@ def run(args: argparse.Namespace) -> int:
         loaded = _load(settings)
     except ManifestError as error:
         print(error, file=sys.stderr)
+        first = settings.files[0]
+        if not settings.command and not os.path.exists(first) and shutil.which(first):
+            print(f"{first} is a program; to run a command, put -- before it", file=sys.stderr)
         return 1
     logs.configure(NAME, settings.log_level, settings.log_format)
     state = open_state(settings)

@@ -8,6 +8,8 @@ from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from activator.local.manifest import schema
 from activator.local.spec import (
     DEFAULT_MAX_SCALE,
@@ -26,8 +28,6 @@ from queueproxy.settings import (
 )
 
 SET_TERMINAL, LEAVE_RUNNING = "SetTerminal", "LeaveRunning"
-
-_PROBE_FIELDS = {field.alias for field in schema.Probe.model_fields.values()}
 
 
 def _parse_policy(text: str) -> str:
@@ -64,11 +64,21 @@ def _parse_probe(text: str) -> Probe:
             fields = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"is not valid JSON: {error}") from None
-        if unknown := sorted(fields.keys() - _PROBE_FIELDS):
-            raise ValueError(f"a probe has no field {unknown[0]!r}")
+        _refuse_unknown_fields(fields)
     else:
         raise ValueError("must be /PATH, tcp, grpc, grpc:SERVICE, exec:COMMAND or a probe as JSON")
     return parse_probe(fields, REPLICA_PORT)
+
+
+def _refuse_unknown_fields(probe: dict[str, object]) -> None:
+    unknown = sorted(probe.keys() & schema.Probe.unhonoured)
+    try:
+        schema.Probe.model_validate(probe)
+    except ValidationError as failure:
+        paths = (error["loc"] for error in failure.errors() if error["type"] == "extra_forbidden")
+        unknown += (".".join(map(str, path)) for path in paths)
+    if unknown:
+        raise ValueError(f"a probe has no field {unknown[0]!r}")
 
 
 def _probe_flag(flag: str, help: str) -> Setting[Probe | None]:
@@ -136,3 +146,6 @@ class ServeSettings(CommandSettings, AppSettings):
         for name in vars(CommandSettings) if self.files else ():
             if self.is_given(name):
                 raise self.error(name, "is for a command without a manifest; set it in the file")
+        if self.port and self.port == self.admin_port:
+            name = "port" if self.is_given("port") else "admin_port"
+            raise self.error(name, "is the traffic port and the admin port too; change one")

@@ -80,6 +80,7 @@ CASES = {
     "args[0]: is empty, but must be text": service(args=[None]),
     "env[0]: is text, but must be a mapping": service(env=["A=b"]),
     "holds a NUL byte": service(args=["a\0"]),
+    "port: unknown field; did you mean ports?": service(port=[{"containerPort": 3000}]),
     "remove it, or use one of name, image": service(flavour="plum"),
     "it belongs under spec.template.spec.containers": service(pod={"env": []}),
     "less than or equal to 1000": service(pod={"containerConcurrency": 1001}),

@@ -118,6 +118,7 @@ async def test_a_run_that_cannot_listen_keeps_the_record(machine, app):
     [
         ((), "give a manifest, or a command after --"),
         (("absent.yaml",), "absent.yaml"),
+        (("sh", "app.sh"), "put -- before it"),
         (("--shutdown-policy", "Leave", "--", "true"), "must be SetTerminal or LeaveRunning"),
     ],
 )

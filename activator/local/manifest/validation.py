@@ -70,7 +70,7 @@ def _mend_name(
     for key in parent.path:
         owner = _children(owner).get(str(key), owner)
     homes = [".".join(path) for path, other in _models(model) if name in other.names()]
-    meant = closest(name, owner.names(), cutoff=0.9 if homes else 0.7)
+    meant = closest(name, owner.names(), cutoff=0.85 if homes else 0.7)
     if meant:
         fix = f"did you mean {meant}?"
     elif homes:
