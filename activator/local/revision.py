@@ -52,6 +52,7 @@ class Revision:
         self.wanted = 0
         self.is_current = False
         self.failure = ""  # Why the last start failed, if that left it with nothing to serve.
+        self._has_been_ready = False
         self._owner = owner
         self._back_off = BackOff()
         self._is_frozen = False
@@ -67,6 +68,10 @@ class Revision:
     @property
     def ready(self) -> int:
         return sum(replica.is_ready for replica in self.replicas)
+
+    @property
+    def has_only_failed(self) -> bool:
+        return bool(self.failure) and not self._has_been_ready
 
     @property
     def paused_until(self) -> float:
@@ -140,7 +145,7 @@ class Revision:
 
     def replica_changed(self, replica: Replica, *, first_ready: bool) -> None:
         if first_ready:
-            self.failure = ""
+            self.failure, self._has_been_ready = "", True
             self._back_off.reset()
             self.autoscaler.keep_awake()  # A start may outlast the window, and its caller.
         self._owner.revision_changed(self)

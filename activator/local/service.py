@@ -2,7 +2,7 @@
 
 Invariants:
 - Requests go to the current revision alone. A candidate becomes current once it is ready, or if
-  the current one cannot start either.
+  the current one has never done anything but fail.
 - Its clock ticks only while it has, or wants, a replica.
 """
 
@@ -131,7 +131,7 @@ class Service:
             return
         self.candidate = self._revise(spec, max(1, len(self.current.live)))
         log.info("%s has a new revision, %s", self.label, self.candidate.name)
-        if self.current.failure and not self.current.ready:
+        if self.current.has_only_failed:
             self._promote(self.candidate)
         self.scale()
 
@@ -170,12 +170,14 @@ class Service:
     def _judge(self, candidate: Revision) -> None:
         if any(not replica.has_been_ready for replica in candidate.live):
             return
-        if candidate.ready or (self.current.failure and not self.current.ready):
+        if candidate.ready or self.current.has_only_failed:
             self._promote(candidate)
         elif candidate.failure:
             self.rollout_failure = f"{candidate.name} failed to start: {candidate.failure}"
             log.error("%s goes on serving, as %s failed", self.current.name, candidate.name)
             self._drop_candidate("its revision has failed")
+            if self.admission.waiting and not self.admission.replicas:
+                self._wake()
 
     # The end.
 
@@ -213,10 +215,10 @@ class Service:
         elif revision is not self.current and not revision.replicas:
             self.revisions.remove(revision)
         if start_failed and revision is self.current and not revision.live:
-            if self.candidate is not None:
-                self._promote(self.candidate)
-            else:
+            if self.candidate is None:
                 problem = f"{self.label} failed to start: {revision.failure}"
                 self.admission.fail_waiting(Unavailable(problem))
+            elif revision.has_only_failed:
+                self._promote(self.candidate)
         elif not start_failed:
             self.scale()

@@ -185,6 +185,22 @@ async def test_a_long_back_off_is_explained_and_not_waited_out(bench, monkeypatc
     assert service.failed_starts == 2
 
 
+async def test_a_broken_edit_does_not_replace_a_revision_that_has_only_stumbled(bench):
+    service = await bench.serve()
+    await bench.ask()
+    await bench.requests_are()
+    bench.let_pass(WINDOW + 1)
+    await until(lambda: not service.current.replicas)
+    bench.set("app.crash", "new.crash")
+    assert (await bench.call()).status == 503
+    bench.clear("app.crash")
+
+    [edit] = Folder(bench.path).load(app_service(role="new")).services
+    service.update(edit.revision)
+    await until(lambda: service.candidate is None)
+    assert (await bench.ask())["role"] == "app"
+
+
 @pytest.mark.parametrize(
     ("word", "name"), [("ask-db --password=$(TOKEN)", "ask-db"), ("$(TOKEN)", "$(TOKEN)")]
 )
