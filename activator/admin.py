@@ -5,11 +5,24 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from queueproxy.relay.server import ListenError
 from queueproxy.telemetry.exposition import CONTENT_TYPE, Scrape
 
 log = logging.getLogger(__name__)
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for each malformed request, besides answering it with a 400."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+log.addFilter(_is_our_fault)
+
+
+def runner_for(app: web.Application, shutdown_timeout: float) -> web.AppRunner:
+    return web.AppRunner(app, access_log=None, logger=log, shutdown_timeout=shutdown_timeout)
 
 
 def metrics_app(report: Callable[[Scrape], None]) -> web.Application:
@@ -28,7 +41,7 @@ async def serving(
     app: web.Application, host: str, port: int, *, required: bool
 ) -> AsyncIterator[int | None]:
     """Yields the port, or None if it is taken and nobody had asked for it."""
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    runner = runner_for(app, shutdown_timeout=1)
     await runner.setup()
     try:
         try:

@@ -17,6 +17,7 @@ from urllib.parse import quote
 
 from aiohttp import web
 
+from activator.admin import runner_for
 from activator.kube import webhook_certificate
 from activator.kube.api import Access, Api, ApiError, Object
 from activator.kube.webhook_mutation import KnativePod
@@ -60,7 +61,7 @@ async def _serve_until(stop: asyncio.Event, api: Api, namespace: str) -> None:
 async def serve(api: Api, namespace: str, host: str | None, port: int) -> NoReturn:
     """Serve until cancelled. The port opens once the API server trusts our certificate."""
     tls = (await _current_identity(api, namespace)).server_context()
-    runner = web.AppRunner(application(api), access_log=None)
+    runner = runner_for(application(api), shutdown_timeout=5)
     await runner.setup()
     try:
         await web.TCPSite(runner, host, port, ssl_context=tls).start()

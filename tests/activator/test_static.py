@@ -141,3 +141,12 @@ async def test_a_bad_flag_is_one_line(programs, flag, complaint):
     activator = await programs.run("activator", "static", "--backend=127.0.0.1:1", flag)
     assert await activator.exit_code() == 1
     assert activator.log == [f"activator: {complaint}"]
+
+
+async def test_a_malformed_request_to_the_admin_port_leaves_no_traceback(programs):
+    activator = await programs.static([free_port()])
+    answer = await call(activator.admin_port, "/metrics", headers={"bad name": "x"})
+    assert answer.status == 400
+    activator.process.terminate()
+    await activator.exit_code()
+    assert not [line for line in activator.log if "Traceback" in line]
