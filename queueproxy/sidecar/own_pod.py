@@ -155,6 +155,7 @@ class OwnPod:
             raise _Refused("this pod has no service account token") from None
         # Not the default context, which since Python 3.13 refuses many clusters' authorities.
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # A cluster's may be an intermediate.
         tls.load_verify_locations(os.path.join(folder, "ca.crt"))
         target = (
             f"/api/v1/namespaces/{quote(settings.namespace)}/pods?watch=true"

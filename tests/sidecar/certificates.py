@@ -15,14 +15,14 @@ _NAMES = [x509.DNSName(NAME), x509.IPAddress(ip_address("127.0.0.1"))]
 class KeyPair:
     """Self-signed, for the name that Knative's activator expects, and for loopback."""
 
-    def __init__(self, *, use_rsa=False):
+    def __init__(self, *, use_rsa=False, issuer=NAME):
         key = rsa.generate_private_key(65537, 2048) if use_rsa else None
         key = key or ec.generate_private_key(ec.SECP256R1())
-        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, NAME)])
+        signer, name = (x509.Name.from_rfc4514_string(f"CN={each}") for each in (issuer, NAME))
         now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
         serial = x509.random_serial_number()
         certificate = (
-            x509.CertificateBuilder(name, name, key.public_key(), serial, now - day, now + day)
+            x509.CertificateBuilder(signer, name, key.public_key(), serial, now - day, now + day)
             .add_extension(x509.SubjectAlternativeName(_NAMES), critical=False)
             .sign(key, hashes.SHA256())
         )

@@ -57,7 +57,7 @@ class ApiServer:
 
 @pytest.fixture
 async def api(tmp_path):
-    api, pair = ApiServer(tmp_path), KeyPair()
+    api, pair = ApiServer(tmp_path), KeyPair(issuer="a root that pods are not given")
     (tmp_path / "ca.crt").write_bytes(pair.certificate)
     (tmp_path / "token").write_text("first\n")
     runner = web.ServerRunner(web.Server(api.handle), shutdown_timeout=0.01)
