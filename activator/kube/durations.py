@@ -3,13 +3,11 @@
 from collections import defaultdict
 
 from queueproxy.relay.exchange import Exchange
-from queueproxy.telemetry.metrics import Histogram
-
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0)
+from queueproxy.telemetry.metrics import KNATIVE_SECONDS, Histogram
 
 
 def by_status() -> defaultdict[int, Histogram]:
-    return defaultdict(lambda: Histogram(_SECONDS))
+    return defaultdict(lambda: Histogram(KNATIVE_SECONDS))
 
 
 class Durations:

@@ -17,14 +17,13 @@ from queueproxy.telemetry.attributes import (
     Outcome,
     outcome_key,
 )
-from queueproxy.telemetry.metrics import Histogram
+from queueproxy.telemetry.metrics import KNATIVE_SECONDS, Histogram
 
 if TYPE_CHECKING:
     from queueproxy.telemetry.exposition import Scrape
 
 MAX_OUTCOMES = 64  # Past this many, a new one is counted without its host and tag.
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0)
 _BYTES = (0, 5, 10, 25, 50, 75, 100, 250, 500, 750, 1000, 2500, 5000, 7500, 10000)
 _SUFFIXES = {"s": "_seconds", "By": "_bytes"}
 
@@ -57,7 +56,7 @@ class _Series:
     __slots__ = ("duration", "in_app", "request", "response")
 
     def __init__(self) -> None:
-        self.duration, self.in_app = Histogram(_SECONDS), Histogram(_SECONDS)
+        self.duration, self.in_app = Histogram(KNATIVE_SECONDS), Histogram(KNATIVE_SECONDS)
         self.request, self.response = Histogram(_BYTES), Histogram(_BYTES)
 
 
