@@ -1,8 +1,9 @@
 # docker build --target sidecar -t queueproxy-sidecar .
 # docker build --target activator -t queueproxy-activator .
 
-# Any glibc image with Python 3.11 or later as `python`, and its venv module.
-ARG BASE=python:3.13-slim
+# Any glibc image with Python 3.11 or later as `python`, and its venv module. 3.11 starts sooner
+# and is smaller than 3.13: see docs/benchmarks.md.
+ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS base
 # The official image has no bytecode, and a read-only root cannot cache any: each start would

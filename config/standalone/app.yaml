@@ -30,7 +30,7 @@ spec:
           type: RuntimeDefault
       containers:
         - name: app
-          image: python:3.13-slim
+          image: python:3.11-slim
           command:
             - sh
             - -c
