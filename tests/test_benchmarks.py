@@ -88,6 +88,20 @@ async def test_a_wrong_status_among_good_ones_fails_the_measurement(generate):
         await generate(load.Running(port, []), 1)
 
 
+@needs("h2load")
+async def test_a_missing_body_among_good_ones_fails_the_measurement():
+    bodies = [b"hello", b""]
+
+    async def app(stream):
+        bodies.reverse()
+        stream.answer(200, bodies[0])
+
+    with Lab() as lab, closing(await wire.listen(port := lab.port(), app)):
+        proxy = load.Running(port, [])
+        with pytest.raises(Failed, match=r"^[1-9]\d* requests failed"):
+            await load.h2load(proxy, 1, "/", warm_up=0.001, body_bytes=5)
+
+
 async def test_cpu_time_and_memory_are_those_of_the_process_itself():
     spend = "import time\nb = b'x' * 50_000_000\nwhile time.process_time() < 0.3: pass\n"
     with Lab() as lab:

@@ -109,9 +109,17 @@ async def hey(proxy: Running, seconds: int) -> Figures:
 
 
 async def h2load(
-    proxy: Running, seconds: int, path: str, *options: object, warm_up: float = 0.2
+    proxy: Running,
+    seconds: int,
+    path: str,
+    *options: object,
+    warm_up: float = 0.2,
+    body_bytes: int = 0,
 ) -> Figures:
-    """Requests as fast as they are answered, counted once the connections are open and warm."""
+    """Requests as fast as they are answered, counted once the connections are open and warm.
+
+    `body_bytes` is each answer's size. The warm-up's bodies count too, so keep it short with that.
+    """
     timing = (f"--duration={seconds}", f"--warm-up-time={warm_up * 1000:.0f}ms")
     async with _generator("h2load", seconds, *timing, *options, proxy.url(path)) as stdout:
         await stdout.readuntil(b"Main benchmark duration is started")
@@ -122,4 +130,6 @@ async def h2load(
     answered, *failed = _find(
         r"(\d+) succeeded, (\d+) failed.*\n.* (\d+) 3xx, (\d+) 4xx, (\d+) 5xx", output
     )
-    return meter.per(int(answered), max(map(int, failed)))
+    (received,) = _find(r"\((\d+)\) data", output)
+    bodiless = int(answered) - int(received) // body_bytes if body_bytes else 0
+    return meter.per(int(answered), max(bodiless, *map(int, failed)))

@@ -113,8 +113,10 @@ async def grpc(trial: Trial) -> Figures:
     if trailers != {b"grpc-status": b"0"}:
         raise Failed(f"wrong trailers: {trailers}")
     headers = [f"--header={name.decode()}: {text.decode()}" for name, text in _GRPC_FIELDS.items()]
-    body = f"--data={trial.app.grpc_file}"
-    return await h2load(running, trial.seconds, path, "-c4", "-m8", body, *headers)
+    options = ("-c4", "-m8", f"--data={trial.app.grpc_file}", *headers)
+    # A failed call has status 200 too, and shows only by its missing message.
+    size = len(GRPC_MESSAGE)
+    return await h2load(running, trial.seconds, path, *options, warm_up=0.001, body_bytes=size)
 
 
 def _growth(few: Figures, many: Figures) -> Figures:
