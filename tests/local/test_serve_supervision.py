@@ -272,16 +272,20 @@ async def test_a_container_starts_after_those_that_it_depends_on(machine):
     await request
 
 
-async def test_a_container_that_holds_up_only_others_that_do_not_count_may_crash(machine):
-    machine.set("cache.crash")
+def web_cache_and_warmer(dependencies):
     annotations = {
-        "run.googleapis.com/container-dependencies": '{"warmer": ["cache"]}',
+        "run.googleapis.com/container-dependencies": json.dumps(dependencies),
         "queueproxy/readiness-strategy": "selected",
     }
     document = web_and_cache(annotations)
     warmer = {"name": "warmer", "command": ["sleep", "600"]}
     document["spec"]["template"]["spec"]["containers"].append(warmer)
-    await machine.serve(document)
+    return document
+
+
+async def test_a_container_that_holds_up_only_others_that_do_not_count_may_crash(machine):
+    machine.set("cache.crash")
+    await machine.serve(web_cache_and_warmer({"warmer": ["cache"]}))
     first = await machine.ask()
     await machine.seen("spawned", times=2, role="cache")
     assert (await machine.ask())["pid"] == first["pid"]
@@ -289,14 +293,7 @@ async def test_a_container_that_holds_up_only_others_that_do_not_count_may_crash
 
 async def test_a_crash_fails_the_start_through_a_chain_of_dependencies(machine):
     machine.set("cache.crash")
-    annotations = {
-        "run.googleapis.com/container-dependencies": '{"web": ["warmer"], "warmer": ["cache"]}',
-        "queueproxy/readiness-strategy": "selected",
-    }
-    document = web_and_cache(annotations)
-    warmer = {"name": "warmer", "command": ["sleep", "600"]}
-    document["spec"]["template"]["spec"]["containers"].append(warmer)
-    await machine.serve(document)
+    await machine.serve(web_cache_and_warmer({"web": ["warmer"], "warmer": ["cache"]}))
     assert (await machine.call()).body.endswith(b"cache: exited with code 3\n")
     machine.clear("cache.crash")
     await machine.ask()
