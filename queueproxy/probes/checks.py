@@ -1,8 +1,6 @@
-"""One check of a probe, judged as the kubelet judges it."""
+"""One check of a network probe, judged as the kubelet judges it."""
 
 import asyncio
-import os
-import signal
 import ssl
 from contextlib import suppress
 from functools import cache
@@ -32,6 +30,7 @@ class Result(NamedTuple):
 async def check(probe: Probe, *, detect_http2: bool = False) -> Result:
     """With `detect_http2`, an HTTP probe goes as h2c to an app that speaks it."""
     action = probe.action
+    assert not isinstance(action, Exec)  # Each program has its own way with those.
     try:
         async with asyncio.timeout(probe.timeout):
             if isinstance(action, TcpSocket):
@@ -39,9 +38,7 @@ async def check(probe: Probe, *, detect_http2: bool = False) -> Result:
             if isinstance(action, HttpGet):
                 http2 = detect_http2 and not action.https and await speaks_http2(action)
                 return Result(await _check_http(action, http2), port_open=True)
-            if isinstance(action, Grpc):
-                return Result(await _check_grpc(action), port_open=True)
-            return Result(await _check_exec(action))
+            return Result(await _check_grpc(action), port_open=True)
     except TimeoutError:
         return Result(f"no answer within {probe.timeout:g} s")
     except ConnectFailed as error:
@@ -140,26 +137,3 @@ async def _check_grpc(action: Grpc) -> str:
     # The answer's one field is a small number: its tag, then a byte. Zero is left out.
     status = answer.body[6] if answer.body[5:6] == b"\x08" and len(answer.body) > 6 else 0
     return "" if status == 1 else f"the service is {_GRPC_STATUSES.get(status, status)}"
-
-
-async def _check_exec(action: Exec) -> str:
-    """Its output is left out: a failure's text reaches callers, and output may hold secrets."""
-    try:
-        process = await asyncio.create_subprocess_exec(
-            *action.command,
-            env=action.env,
-            cwd=action.cwd,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.DEVNULL,
-            stderr=asyncio.subprocess.DEVNULL,
-            start_new_session=True,
-        )
-    except OSError as error:
-        return f"cannot run it: {error.strerror}"
-    try:
-        code = await process.wait()
-    finally:
-        if process.returncode is None:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    return f"exit code {code}" if code else ""

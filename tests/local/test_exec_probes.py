@@ -1,6 +1,7 @@
 """Exec probes, and what they leave behind."""
 
 import asyncio
+import os
 
 import pytest
 
@@ -21,14 +22,24 @@ async def test_the_exit_code_decides_and_the_output_is_left_out(tmp_path):
     assert (await check(probe)).failure == ""
 
 
-async def test_a_command_that_cannot_be_run_fails():
-    result = await check(Probe(Exec(("/nowhere/probe",))))
+@pytest.mark.parametrize("program", ["/nowhere/probe", "no-such-command"])
+async def test_a_command_that_cannot_be_run_fails(program):
+    result = await check(Probe(Exec((program,))))
     assert result.failure == "cannot run it: No such file or directory"
 
 
 async def test_a_command_that_hangs_fails(tmp_path):
     result = await check(shell("sleep 600", tmp_path, timeout=0.01))
     assert result.failure == "no answer within 0.01 s"
+
+
+async def test_a_command_that_is_given_up_on_is_killed(tmp_path):
+    pid_file = tmp_path / "pid"
+    action = Exec(("sh", "-c", f"echo $$ > {pid_file}; exec sleep 600"))
+    checking = asyncio.create_task(check(Probe(action, timeout=600)))
+    pid = int(await until(lambda: pid_file.exists() and pid_file.read_text()))
+    checking.cancel()
+    await until(lambda: not os.path.exists(f"/proc/{pid}"))
 
 
 @pytest.mark.parametrize("ending", ["exit", "wait"])

@@ -1,14 +1,12 @@
-"""Single checks against real ports and processes, with the kubelet's verdicts."""
+"""Single checks against real ports, with the kubelet's verdicts."""
 
 import asyncio
-import os
 
 import pytest
 
 from queueproxy.probes.checks import Result, check
-from queueproxy.probes.spec import Exec, HttpGet, Probe, TcpSocket, parse_probe
+from queueproxy.probes.spec import HttpGet, Probe, TcpSocket, parse_probe
 from tests.support.ports import free_port
-from tests.support.waiting import until
 
 
 def begin(scripted, **fields):
@@ -89,27 +87,6 @@ async def test_a_check_tells_an_open_port_from_a_closed_one(scripted):
     for action in (TcpSocket, HttpGet):
         result = await check(Probe(action("127.0.0.1", free_port()), timeout=30))
         assert "connection refused" in result.failure and result.port_open is False
-
-
-async def test_a_command_runs_with_its_environment_and_folder(tmp_path):
-    action = Exec(("sh", "-c", 'test -f "$NAME" || exit 3'), {"NAME": "up"}, str(tmp_path))
-    assert (await check(Probe(action, timeout=30))).failure == "exit code 3"
-    (tmp_path / "up").touch()
-    assert (await check(Probe(action, timeout=30))).failure == ""
-
-
-async def test_a_missing_command_fails():
-    result = await check(Probe(Exec(("no-such-command",))))
-    assert result.failure == "cannot run it: No such file or directory"
-
-
-async def test_a_command_that_is_given_up_on_is_killed(tmp_path):
-    pid_file = tmp_path / "pid"
-    action = Exec(("sh", "-c", f"echo $$ > {pid_file}; exec sleep 600"))
-    checking = asyncio.create_task(check(Probe(action, timeout=600)))
-    pid = int(await until(lambda: pid_file.exists() and pid_file.read_text()))
-    checking.cancel()
-    await until(lambda: not os.path.exists(f"/proc/{pid}"))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import logging
 
 import pytest
 
+from activator.local import exec_probes
 from queueproxy.probes.health import Phase
 from queueproxy.probes.prober import Prober
 from queueproxy.probes.spec import Exec, HttpGet, Probe, TcpSocket
@@ -64,7 +65,7 @@ async def test_only_a_closed_port_turns_a_dropped_connection_into_a_loss(watch, 
 async def test_a_port_that_opens_after_startup_is_no_restart(watch, make_app, tmp_path):
     app, runs = make_app(), tmp_path / "runs"
     counting = Probe(Exec(("sh", "-c", f"echo >> {runs}")), timeout=30)
-    prober = watch(app, startup=[counting], readiness=[])
+    prober = watch(app, startup=[counting], readiness=[], check=exec_probes.check)
     await until(lambda: prober.health.records[-1].streak > 5)
     assert prober.phase is Phase.UNREADY
 
